@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "costmodel/device_units.h"
 #include "steptime/device.h"
 #include "steptime/error.h"
 #include "tracer/format/json_reader.h"
@@ -12,7 +13,6 @@ namespace {
 
 constexpr int device_version = 1;
 constexpr double mebibyte = 1024.0 * 1024.0;
-// The upper limits catch a figure given in the wrong unit.
 constexpr double most_tflops = 1e6;
 constexpr double most_gb_s = 1e6;
 constexpr double most_mib = 1e8;
@@ -143,6 +143,7 @@ Device read_device(std::string_view text, std::string_view origin) {
   device.nvlink_gpus = joined ? joined->small_integer(1, 1024) : device.nvlink.value > 0 ? 8 : 1;
   device.power_watts = number_or("power_w", 0, 1e5, 0);
   if (const auto calibration = root.find("calibration")) device.calibration = read_calibration(*calibration);
+  check_units(root, device);
   if (const auto sources = root.find("sources")) device.unconfirmed_fields = unconfirmed_fields(*sources);
   return device;
 }

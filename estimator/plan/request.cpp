@@ -34,11 +34,31 @@ std::optional<double> positive_number(std::string_view text) {
   return valid ? std::optional(value) : std::nullopt;
 }
 
+// A comma is a decimal mark, unless it could as well set thousands apart.
+std::optional<double> price_in(std::string cell, std::string_view origin) {
+  for (const std::string_view sign : {"$", "\u20AC", "\u00A3", "\u00A5", "\u00A0", "\""}) {
+    for (std::size_t at = cell.find(sign); at != std::string::npos; at = cell.find(sign)) cell.erase(at, sign.size());
+  }
+  cell = trimmed(cell);
+  const std::size_t comma = cell.find(',');
+  if (comma == std::string::npos) return positive_number(cell);
+  if (cell.size() == comma + 4 && cell[0] != '0') {
+    throw InputError(
+        fmt::format("{}: the comma in '{}' may mark decimals or thousands; write a point or nothing", origin, cell));
+  }
+  cell[comma] = '.';
+  return positive_number(cell);
+}
+
 void add_price(Prices& prices, std::string_view line, std::string_view origin) {
-  constexpr std::string_view padding = " \t\r\"$";
+  constexpr std::string_view padding = " \t\r\"";
   const std::size_t separator = line.find_first_of("=,;\t");
-  const auto price = positive_number(trimmed(line.substr(separator + 1), padding));
-  if (separator == std::string_view::npos || !price) {
+  const std::string_view cell = trimmed(line.substr(separator + 1));
+  // Where commas part the cells, only quotes can keep one inside a price.
+  const bool is_one_cell = separator != std::string_view::npos &&
+                           (line[separator] != ',' || cell.starts_with('"') || cell.find(',') == std::string_view::npos);
+  const auto price = is_one_cell ? price_in(std::string(cell), origin) : std::nullopt;
+  if (!price) {
     throw InputError(fmt::format("{}: '{}' is not a GPU and its price for an hour, such as h100=2.99", origin, line));
   }
   try {
@@ -53,7 +73,7 @@ void add_price_file(Prices& prices, const std::string& path) {
   int number = 0;
   int entries = 0;
   for (std::string_view line : split(std::string_view(text).substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0), '\n')) {
-    line = trimmed(line.substr(0, line.find('#')));
+    line = trimmed(line.substr(0, line.find('#')), " \t\r,;");  // a spreadsheet writes its empty cells too
     ++number;
     const bool is_heading = entries == 0 && line.find_first_of("0123456789") == std::string_view::npos;
     if (line.empty() || is_heading) continue;

@@ -58,6 +58,19 @@ fs::path final_target(const fs::path& path) {
 
 }  // namespace
 
+void refuse_compressed(std::string_view first_bytes, const fs::path& path) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 6> formats{{{"\x28\xB5\x2F\xFD", "zstd"},
+                                                                                 {"\x1F\x8B", "gzip"},
+                                                                                 {"\xFD\x37zXZ", "xz"},
+                                                                                 {"BZh", "bzip2"},
+                                                                                 {"\x04\x22\x4D\x18", "lz4"},
+                                                                                 {"PK\x03\x04", "zip"}}};
+  for (const auto& [magic, name] : formats) {
+    if (first_bytes.starts_with(magic))
+      throw InputError(fmt::format("{}: it is compressed with {}; unpack it first", path.string(), name));
+  }
+}
+
 std::string read_text(const fs::path& path) {
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) fail("read", path, EISDIR);
@@ -67,6 +80,7 @@ std::string read_text(const fs::path& path) {
   std::array<char, 1U << 16U> chunk{};
   while (file.read(chunk.data(), chunk.size()) || file.gcount() > 0) {
     text.append(chunk.data(), file.gcount());
+    refuse_compressed(text, path);
     if (text.size() > max_file_bytes) {
       throw InputError(fmt::format("{}: larger than the limit of {} MiB", path.string(), max_file_bytes >> 20U));
     }

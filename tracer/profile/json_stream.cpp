@@ -7,6 +7,7 @@
 #include <charconv>
 
 #include "steptime/error.h"
+#include "steptime/files.h"
 
 namespace steptime::profile {
 namespace {
@@ -50,7 +51,12 @@ JsonStream::JsonStream(const std::filesystem::path& path)
   buffer_.resize(chunk_bytes);
   if (!refill()) fail("the file is empty");
   if (buffer_.starts_with("\xEF\xBB\xBF")) position_ = 3;
-  if (buffer_.starts_with("\xFF\xFE") || buffer_.starts_with("\xFE\xFF")) fail("it is UTF-16; save it as UTF-8");
+  refuse_compressed(buffer_, path);
+  if (!buffer_.starts_with("\xFF\xFE") && !buffer_.starts_with("\xFE\xFF")) return;
+  if (gzdirect(file_.get()) == 0) fail("it is UTF-16 inside gzip; unpack it first");
+  file_.reset();
+  buffer_ = read_text(path);
+  end_ = buffer_.size();
 }
 
 void JsonStream::fail(std::string_view problem) const { throw InputError(origin_ + ": " + std::string(problem)); }
