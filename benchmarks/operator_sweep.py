@@ -11,10 +11,9 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 
+import steptime
 import torch
 import torch.nn.functional as F
-
-import steptime
 
 MOST_ELEMENTS = 2**28  # in one tensor, so that a 16 GB card can run the sweep
 
@@ -100,7 +99,9 @@ def optimizers(_: random.Random) -> None:
             optimizer.step()
 
 
-FAMILIES = {family.__name__: family for family in (optimizers, batched_products, linear_layers, attention, convolutions)}
+FAMILIES = {
+    family.__name__: family for family in (optimizers, batched_products, linear_layers, attention, convolutions)
+}
 
 
 def trace_of(name: str, gpu: str) -> steptime.Trace:

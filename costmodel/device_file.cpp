@@ -47,9 +47,9 @@ Capability read_capability(const JsonNode& node) {
 }
 
 Calibration read_calibration(const JsonNode& node) {
-  refuse_unknown_keys(
-      node, {"matmul_tflops", "convolution_tflops", "memory_bandwidth_gb_s", "cache_bandwidth_gb_s", "pinned_link_gb_s",
-             "pageable_link_gb_s", "smallest_kernel_us", "host_call_us", "host_launch_us"});
+  refuse_unknown_keys(node, {"matmul_tflops", "convolution_tflops", "memory_bandwidth_gb_s", "cache_bandwidth_gb_s",
+                             "pinned_link_gb_s", "pageable_link_gb_s", "smallest_kernel_us", "host_call_us",
+                             "host_launch_us", "host_memory_gb_s", "host_matmul_gflops"});
   const auto rates = [&](std::string_view key) {
     const auto found = node.find(key);
     return found ? read_peaks(*found, {"fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8"}) : Peaks();
@@ -67,7 +67,9 @@ Calibration read_calibration(const JsonNode& node) {
           .pageable_link = bandwidth("pageable_link_gb_s"),
           .smallest_kernel = Microseconds{figure("smallest_kernel_us", most_us)},
           .host_call = Microseconds{figure("host_call_us", most_us)},
-          .host_launch = Microseconds{figure("host_launch_us", most_us)}};
+          .host_launch = Microseconds{figure("host_launch_us", most_us)},
+          .host_memory = bandwidth("host_memory_gb_s"),
+          .host_matmul = {figure("host_matmul_gflops", most_gb_s) * 1e9}};
 }
 
 std::vector<std::string> read_strings(const JsonNode& node) {

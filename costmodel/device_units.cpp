@@ -11,16 +11,18 @@ void check_figure(const JsonNode& parent, std::string_view key, double low, doub
   const auto node = parent.find(key);
   const double figure = node ? node->raw().get<double>() : 0;
   if (node && figure != 0 && (figure < low || figure > high)) {
-    node->fail(fmt::format("is {:g}, which looks like the wrong unit: it is in {}, and should lie between {:g} and {:g}",
-                           figure, unit, low, high));
+    node->fail(
+        fmt::format("is {:g}, which looks like the wrong unit: it is in {}, and should lie between {:g} and {:g}",
+                    figure, unit, low, high));
   }
 }
 
 void check_rates(const JsonNode& parent, std::string_view key, double fp32) {
   const auto rates = parent.find(key);
   if (!rates) return;
-  for (const auto& [format, rate] : rates->raw().items())  // consumer chips have 1/64 of the fp32 rate in fp64
-    check_figure(*rates, format, fp32 / (format == "fp64" ? 200 : 20), fp32 * (format == "fp64" ? 4 : 400), "TFLOP/s");
+  for (const auto& [format, rate] : rates->raw().items())  // consumer chips have 1/64 of it in fp64, Pascal in fp16
+    check_figure(*rates, format, fp32 / (format == "fp64" || format == "fp16" ? 200 : 20),
+                 fp32 * (format == "fp64" ? 4 : 400), "TFLOP/s");
 }
 
 }  // namespace
@@ -47,6 +49,7 @@ void check_units(const JsonNode& file, const Device& device) {
     check_figure(*calibration, key, bandwidth / 30, bandwidth * 30, "GB/s");
   for (const char* key : {"pinned_link_gb_s", "pageable_link_gb_s", "host_memory_gb_s"})
     check_figure(*calibration, key, 0.2, 2000, "GB/s");
+  check_figure(*calibration, "host_matmul_gflops", 2, 100'000, "GFLOP/s");
 }
 
 }  // namespace steptime

@@ -79,6 +79,7 @@ DeviceWork work_on(const Device& device, const Operator& op, const Trace& trace)
                     device.identity.id, device.identity.capability.major, device.identity.capability.minor));
   }
   DeviceWork result;
+  if (op.runs_on_host()) return result;
   const AttentionCall* attention = call_behind(op, trace);
   AttentionBackend backend = AttentionBackend::flash;
   if (attention != nullptr) {

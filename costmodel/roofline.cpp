@@ -2,6 +2,7 @@
 #include <array>
 
 #include "steptime/collectives.h"
+#include "steptime/host_operators.h"
 
 namespace steptime {
 namespace {
@@ -94,6 +95,7 @@ PerSecond<Flops> peak_rate(const Device& device, const Kernel& kernel, const Fla
 }
 
 OperatorCost roofline_cost(const Device& device, const Operator& op, const Trace& trace) {
+  if (op.runs_on_host()) return host_operator_cost(device, op);
   if (const auto collective = collective_of(op))
     return collective_cost(fabric_of(device, trace.world), *collective, /*fitted=*/false);
   DeviceWork on_device = work_on(device, op, trace);

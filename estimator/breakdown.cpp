@@ -48,7 +48,8 @@ std::vector<Share> ranked(const std::map<std::string, Tally>& tallies, Seconds t
 
 void add_breakdown(Result& result, const Trace& trace, std::span<const OperatorCost> costs,
                    std::span<const StepTiming> timings) {
-  const auto steps = static_cast<double>(trace.steps.size());
+  double steps = 0;  // that the traced ones stand for
+  for (const Step& step : trace.steps) steps += step.weight;
   std::vector<Tally> per_call(costs.size());
   std::ranges::transform(costs, per_call.begin(), one_call);
   std::vector<double> calls(costs.size());
@@ -59,27 +60,30 @@ void add_breakdown(Result& result, const Trace& trace, std::span<const OperatorC
   for (const Step& step : trace.steps) {
     for (const Event& event : step.events) {
       if (const auto* launch = std::get_if<Launch>(&event)) {
-        ++calls[launch->op];
+        calls[launch->op] += step.weight;
         const Tally& call = per_call[launch->op];
         Tally& owner = launch->phase == Phase::optimizer ? optimizer : by_module[launch->module];
-        (call.time.at(communication) > Seconds{} ? collectives : owner).add(call);
+        (call.time.at(communication) > Seconds{} ? collectives : owner).add(call, step.weight);
       } else if (const auto* sync = std::get_if<HostSync>(&event)) {
-        result.syncs[sync->site].count += 1 / steps;
+        result.syncs[sync->site].count += step.weight / steps;
       }
     }
   }
-  for (const StepTiming& timing : timings) {
-    for (std::size_t site = 0; site < timing.waits.size(); ++site)
-      result.syncs[site].wait += timing.waits[site] / steps;
+  for (std::size_t step = 0; step < timings.size(); ++step) {
+    for (std::size_t site = 0; site < timings[step].waits.size(); ++site)
+      result.syncs[site].wait += timings[step].waits[site] * trace.steps[step].weight / steps;
   }
+  std::erase_if(result.syncs, [](const SyncShare& sync) { return sync.count == 0; });
   std::ranges::stable_sort(result.syncs, std::greater{}, &SyncShare::wait);
 
   Tally all;
+  Tally on_gpu;
   std::map<std::string, Tally> operators;
   std::map<std::string, Tally> unmodelled;
   for (std::size_t i = 0; i < costs.size(); ++i) {
     const std::string& name = trace.operators[i].name;
     all.add(per_call[i], calls[i]);
+    if (!trace.operators[i].runs_on_host()) on_gpu.add(per_call[i], calls[i]);
     operators[name].add(per_call[i], calls[i]);
     if (!costs[i].modelled) unmodelled[name].add(per_call[i], calls[i]);
     result.matmul_flops.count += costs[i].matmul_flops.count * calls[i];
@@ -100,12 +104,12 @@ void add_breakdown(Result& result, const Trace& trace, std::span<const OperatorC
   result.modules = ranked(modules, all.total(), steps);
   result.operators = ranked(operators, all.total(), steps);
   result.unmodelled = ranked(unmodelled, all.total(), steps);
-  std::ranges::transform(all.time, result.time_by_bound.begin(), [&](Seconds time) { return time / steps; });
+  std::ranges::transform(on_gpu.time, result.time_by_bound.begin(), [&](Seconds time) { return time / steps; });
   // The host is the bound when the GPU waits for longer than any one of its own limits holds it.
   // Collectives run beside the rest, so their sum says nothing.
   const Seconds idle = result.step - result.gpu_busy;
-  all.time.at(communication) = {};
-  result.bound = idle > std::ranges::max(all.time) / steps ? "host" : name_of(all.bound());
+  on_gpu.time.at(communication) = {};
+  result.bound = idle > std::ranges::max(on_gpu.time) / steps ? "host" : name_of(on_gpu.bound());
 }
 
 }  // namespace steptime

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "estimator/replicas.h"
 #include "steptime/collectives.h"
 
 namespace steptime {
@@ -47,20 +48,6 @@ std::string describe_link(Link link, const Fabric& fabric, const Device& device)
 
 }  // namespace
 
-// Tensor parallelism sums activations inside the model. Data parallelism of every kind sums nothing before backward.
-int replicas_in(const Trace& trace) {
-  if (trace.world.gpus == 1) return 1;
-  std::size_t sharing = 1;
-  for (const Event& event : trace.steps.at(0).events) {
-    const auto* launch = std::get_if<Launch>(&event);
-    if (launch == nullptr || launch->phase != Phase::forward || trace.modules[launch->module].empty()) continue;
-    const Operator& op = trace.operators[launch->op];
-    if (op.name != "nccl::all_reduce" && op.name != "nccl::reduce_scatter") continue;
-    if (!op.outputs.empty() && op.output().dim() > 1) sharing = std::max(sharing, op.integers("ranks").size());
-  }
-  return std::max(trace.world.gpus / static_cast<int>(sharing), 1);
-}
-
 void add_communication(Result& result, const Trace& trace, const Device& device, std::span<const OperatorCost> costs,
                        const HostModel& host) {
   if (trace.world.gpus == 1) return;
@@ -84,25 +71,28 @@ void add_communication(Result& result, const Trace& trace, const Device& device,
     result.step_range.at(end) += step_with([end](Link link) { return doubt_of(link).at(end); }) - result.step;
   if (figures.exposed > (result.step - figures.exposed)) result.bound = name_of(Bound::communication);
 
-  const auto note = [&](std::string message, bool warning) {
-    result.assumptions.push_back({.kind = "distributed", .message = std::move(message), .warning = warning});
+  const auto note = [&](std::string message, std::string_view headline = "") {
+    result.assumptions.push_back({.kind = "distributed",
+                                  .message = std::move(message),
+                                  .warning = !headline.empty(),
+                                  .headline = std::string(headline)});
   };
   for (const Link link : used) {
     figures.links += fmt::format("{}{}", figures.links.empty() ? "" : "+", name_of(link));
-    note(describe_link(link, fabric, device), link != Link::nvlink && figures.scaling_efficiency < 0.8);
+    note(describe_link(link, fabric, device),
+         link != Link::nvlink && figures.scaling_efficiency < 0.8 ? "links assumed" : "");
   }
   if (used.empty()) {
     note(fmt::format(
              "The step has no collective, so the {} GPUs are taken to run it each on its own. Does the script use "
              "torch.distributed?",
              trace.world.gpus),
-         true);
+         "no collective");
   } else {
     note(
         fmt::format("This is rank 0 of {}. The others are taken to do the same work, and never to be late. Time, FLOPs "
                     "and memory are for one GPU.",
-                    trace.world.gpus),
-        false);
+                    trace.world.gpus));
   }
   result.communication = std::move(figures);
 }

@@ -5,9 +5,6 @@
 
 namespace steptime {
 
-// How many groups of GPUs work on different samples: all, but for those that split a layer between them.
-[[nodiscard]] int replicas_in(const Trace& trace);
-
 // Adds the figures and the assumptions, and widens the range. The result must have its step, range and breakdown.
 void add_communication(Result& result, const Trace& trace, const Device& device, std::span<const OperatorCost> costs,
                        const HostModel& host);

@@ -6,56 +6,46 @@
 #include "estimator/breakdown.h"
 #include "estimator/caveats.h"
 #include "estimator/communication.h"
+#include "estimator/host_work.h"
+#include "estimator/replicas.h"
 #include "steptime/report.h"
 #include "steptime/timeline.h"
 
 namespace steptime {
 namespace {
 
-// Each end has the GPU and the host off in the same direction, so it follows whichever binds the step there.
-std::array<Seconds, 2> likely_range(const Result& result, const Pricing& pricing) {
-  const double waiting_for_host = result.step > Seconds{} ? 1 - (result.gpu_busy / result.step) : 0;
-  std::array<Seconds, 2> range{};
-  for (std::size_t end = 0; end < range.size(); ++end) {
-    range.at(end) = result.step * std::lerp(pricing.kernel_doubt.at(end), pricing.host_doubt.at(end), waiting_for_host);
+void add_mean_timing(Result& result, const Trace& trace, std::span<const StepTiming> timings) {
+  const std::vector<double> shares = shares_of(trace.steps);
+  for (std::size_t step = 0; step < timings.size(); ++step) {
+    const StepTiming& timing = timings[step];
+    const double share = shares[step];
+    result.step += timing.step * share;
+    result.gpu_busy += timing.gpu_busy * share;
+    result.host += timing.host * share;
+    for (std::size_t i = 0; i < timing.phases.size(); ++i) result.phases.at(i) += timing.phases.at(i) * share;
+    result.host_syncs += timing.host_syncs * share;
   }
-  range[1] = std::max(range[1], result.host * pricing.host_doubt[1]);  // a slower host may become the bound
-  return range;
-}
-
-void add_mean_timing(Result& result, std::span<const StepTiming> timings) {
-  const auto steps = static_cast<double>(timings.size());
-  int syncs = 0;
-  for (const StepTiming& timing : timings) {
-    result.step += timing.step / steps;
-    result.gpu_busy += timing.gpu_busy / steps;
-    result.host += timing.host / steps;
-    for (std::size_t i = 0; i < timing.phases.size(); ++i) result.phases.at(i) += timing.phases.at(i) / steps;
-    syncs += timing.host_syncs;
-  }
-  result.host_syncs = syncs / steps;
   const auto [fastest, slowest] = std::ranges::minmax_element(timings, {}, &StepTiming::step);
   result.step_spread = {fastest->step, slowest->step};
 }
 
-std::optional<Generation> mean_generation(std::span<const StepTiming> timings) {
-  GenerationTiming total;
-  for (const StepTiming& timing : timings) {
-    total.calls += timing.generation.calls;
-    total.later_tokens += timing.generation.later_tokens;
-    total.prefill += timing.generation.prefill;
-    total.decode += timing.generation.decode;
+std::optional<Generation> mean_generation(const Trace& trace, std::span<const StepTiming> timings) {
+  double calls = 0;
+  double later_tokens = 0;
+  Seconds prefill{};
+  Seconds decode{};
+  for (std::size_t step = 0; step < timings.size(); ++step) {
+    const GenerationTiming& generation = timings[step].generation;
+    const double weight = trace.steps[step].weight;
+    calls += generation.calls * weight;
+    later_tokens += generation.later_tokens * weight;
+    prefill += generation.prefill * weight;
+    decode += generation.decode * weight;
   }
-  if (total.calls == 0) return std::nullopt;
-  return Generation{.prefill = total.prefill / total.calls,
-                    .per_token = total.decode / std::max(total.later_tokens, 1),
-                    .new_tokens = 1 + (static_cast<double>(total.later_tokens) / total.calls)};
-}
-
-double mean_samples(const Trace& trace) {
-  double samples = 0;
-  for (const Step& step : trace.steps) samples += static_cast<double>(step.samples);
-  return samples * replicas_in(trace) / static_cast<double>(trace.steps.size());
+  if (calls == 0) return std::nullopt;
+  return Generation{.prefill = prefill / calls,
+                    .per_token = later_tokens > 0 ? decode / later_tokens : Seconds{},
+                    .new_tokens = 1 + (later_tokens / calls)};
 }
 
 Result result_for(const Trace& trace, const Device& device, const Pricing& pricing, const EstimateOptions& options) {
@@ -75,10 +65,12 @@ Result result_for(const Trace& trace, const Device& device, const Pricing& prici
   HostModel host = pricing.host;
   host.blocking_launches = options.blocking_launches;
   const auto timings = simulate(trace, pricing.costs, host);
-  add_mean_timing(result, timings);
-  result.generation = mean_generation(timings);
-  result.step_range = likely_range(result, pricing);
-  result.samples = options.samples_per_step > 0 ? static_cast<double>(options.samples_per_step) : mean_samples(trace);
+  add_mean_timing(result, trace, timings);
+  result.generation = mean_generation(trace, timings);
+  add_range_and_host_work(result, trace, device, pricing, host);
+  result.samples = options.samples_per_step > 0 ? static_cast<double>(options.samples_per_step)
+                                                : mean_samples(trace) * replicas_in(trace);
+  result.steps_watched = trace.watched.steps;
   result.memory = memory_use(trace, device.identity);
   add_breakdown(result, trace, pricing.costs, timings);
   add_communication(result, trace, device, pricing.costs, host);

@@ -60,7 +60,7 @@ Pricing calibrated_pricing(const Trace& trace, const Device& device) {
   for (std::size_t i = 0; i < trace.operators.size(); ++i) {
     CalibratedCost priced = model.cost(trace.operators[i], trace);
     for (const ExplainedKernel& kernel : priced.kernels) {
-      if (kernel.kind == "collective") continue;  // its link has a range of its own
+      if (kernel.kind == "collective" || kernel.kind == "host") continue;  // these have ranges of their own
       shares.at(static_cast<std::size_t>(kernel.evidence)) += calls[i] * kernel.time.count();
     }
     pricing.costs.push_back(std::move(priced.cost));
@@ -111,19 +111,33 @@ Pricing price(const Trace& trace, const Device& device, std::string_view estimat
 
 std::vector<double> calls_by_operator(const Trace& trace) {
   std::vector<double> calls(trace.operators.size());
+  double weights = 0;
   for (const Step& step : trace.steps) {
+    weights += step.weight;
     for (const Event& event : step.events) {
-      if (const auto* launch = std::get_if<Launch>(&event)) calls.at(launch->op) += 1;
+      if (const auto* launch = std::get_if<Launch>(&event)) calls.at(launch->op) += step.weight;
     }
   }
-  for (double& count : calls) count /= static_cast<double>(std::max<std::size_t>(trace.steps.size(), 1));
+  for (double& count : calls) count /= weights > 0 ? weights : 1;
   return calls;
 }
 
+double mean_samples(const Trace& trace) {
+  double samples = 0;
+  double weights = 0;
+  for (const Step& step : trace.steps) {
+    samples += static_cast<double>(step.samples) * step.weight;
+    weights += step.weight;
+  }
+  return weights > 0 ? samples / weights : 0;
+}
+
 Seconds step_time(const Trace& trace, const Pricing& pricing) {
-  Seconds total{};
-  for (const StepTiming& timing : simulate(trace, pricing.costs, pricing.host)) total += timing.step;
-  return total / static_cast<double>(trace.steps.size());
+  const std::vector<StepTiming> timings = simulate(trace, pricing.costs, pricing.host);
+  const std::vector<double> shares = shares_of(trace.steps);
+  Seconds mean{};
+  for (std::size_t i = 0; i < timings.size(); ++i) mean += timings[i].step * shares[i];
+  return mean;
 }
 
 }  // namespace steptime

@@ -40,12 +40,12 @@ std::string title(const Report& report) {
 }
 
 std::string_view verdict(const MemoryUse& memory) {
-  if (!memory.known) return "";
-  return memory.fits ? "fits" : "DOES NOT FIT";
+  constexpr std::array<std::string_view, 3> words{"fits", "UNCERTAIN", "DOES NOT FIT"};
+  return memory.known ? words.at(static_cast<std::size_t>(memory.verdict())) : "";
 }
 
 std::string answers(const Report& report) {
-  std::vector<Row> rows{{"GPU", "step", "likely range", "samples/s", "peak memory", ""}};
+  std::vector<Row> rows{{"GPU", "step", "likely range", "samples/s", "peak memory", "", ""}};
   for (const Result& r : report.results) {
     rows.push_back(
         {label(report, r), time_text(r.step),
@@ -54,9 +54,9 @@ std::string answers(const Report& report) {
          r.memory.known
              ? fmt::format("{} of {}", bytes_text(r.memory.peak_allocated_bytes), bytes_text(r.memory.capacity_bytes))
              : "unknown",
-         std::string(verdict(r.memory))});
+         std::string(verdict(r.memory)), headlines_text(headlines_of(r))});
   }
-  std::string text = table_text(rows, "lrrrrl");
+  std::string text = table_text(rows, "lrrrrll");
   for (const Refusal& refusal : report.refused) text += printable(refusal.reason) + '\n';
   return text;
 }
@@ -137,10 +137,14 @@ class Columns {
     }
     row("GPU busy", [](const Result& r) { return time_text(r.gpu_busy); });
     row("host busy", [](const Result& r) { return time_text(r.host); });
+    if (results_.front().host_operators > Seconds{})
+      row("  its own operators", [](const Result& r) { return time_text(r.host_operators); });
     row("bound by", [](const Result& r) { return r.bound; });
     row("matmul work", [](const Result& r) { return flops_text(r.matmul_flops); });
     row("launches", [](const Result& r) { return fmt::format("{:.0f}", r.launches); });
     row("host syncs", [](const Result& r) { return fmt::format("{:g}", r.host_syncs); });
+    if (results_.front().steps_watched > 0)
+      row("steps watched", [](const Result& r) { return std::to_string(r.steps_watched); });
     communication();
     shares("Top modules (own time, bound)", &Result::modules, rows_shown);
     shares("Top operators (time, bound)", &Result::operators, rows_shown);

@@ -67,4 +67,10 @@ std::string bullet_text(std::string_view text) {
   return folded.append(rest) + '\n';
 }
 
+std::string headlines_text(const std::vector<std::string>& headlines) {
+  std::string text;
+  for (const std::string& headline : headlines) text += (text.empty() ? "! " : "; ") + headline;
+  return text;
+}
+
 }  // namespace steptime

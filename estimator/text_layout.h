@@ -15,4 +15,7 @@ using Row = std::vector<std::string>;
 // An item of a list, folded to the width of a terminal.
 [[nodiscard]] std::string bullet_text(std::string_view text);
 
+// "! sizes assumed; tight fit", for the end of a row. Empty where there are none.
+[[nodiscard]] std::string headlines_text(const std::vector<std::string>& headlines);
+
 }  // namespace steptime

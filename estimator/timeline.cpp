@@ -14,7 +14,7 @@ namespace {
 
 int busiest_stream(const Trace& trace) {
   std::map<int, int> launches{{0, 0}};
-  for (const Event& event : trace.steps.at(0).events) {
+  for (const Event& event : usual_step(trace.steps).events) {
     if (const auto* launch = std::get_if<Launch>(&event)) ++launches[launch->stream];
   }
   return std::ranges::max_element(launches, {}, &std::pair<const int, int>::second)->first;
@@ -132,12 +132,25 @@ class Timeline {
     return start;
   }
 
+  void run_on_host(const KernelCost& kernel, std::size_t index) {
+    const Seconds start = host_ - step_start_;
+    work_on_host(kernel.total());
+    const Seconds end = host_ - step_start_;
+    if (schedule_ == nullptr) return;
+    schedule_->kernels.push_back(
+        {.event = event_, .kernel = index, .host_start = start, .host_end = end, .start = end, .end = end});
+  }
+
   void apply(const Launch& launch) {
     const Seconds before = frontier();
     work_on_host(model_.call * launch.host_calls);
     if (launch.graph == GraphPart::first) work_on_host(model_.graph_launch);
     const std::vector<KernelCost>& kernels = costs_[launch.op].kernels;
     for (std::size_t i = 0; i < kernels.size(); ++i) {
+      if (kernels[i].engine == Engine::host) {
+        run_on_host(kernels[i], i);
+        continue;
+      }
       Seconds host_time = i == 0 ? model_.launch + costs_[launch.op].host : model_.further_launch;
       if (launch.graph != GraphPart::none) host_time = model_.graph_node;
       work_on_host(host_time);
@@ -216,17 +229,17 @@ class Timeline {
   Schedule* schedule_ = nullptr;
 };
 
-std::vector<StepTiming> settle(Timeline& timeline, const Trace& trace) {
+std::vector<StepTiming> settle(Timeline& timeline, std::span<const Step> steps) {
   // The first round starts on an idle GPU, and the host's lead builds up over the next ones.
   constexpr int most_rounds = 8;
   constexpr double tolerance = 1e-4;
-  std::vector<StepTiming> timings(trace.steps.size());
+  std::vector<StepTiming> timings(steps.size());
   Seconds previous{};
   for (int round = 0; round < most_rounds; ++round) {
     const Seconds lead = timeline.lead();
     Seconds total{};
     for (std::size_t i = 0; i < timings.size(); ++i) {
-      timings[i] = timeline.run(trace.steps[i]);
+      timings[i] = timeline.run(steps[i]);
       total += timings[i].step;
     }
     if (std::chrono::abs(timeline.lead() - lead) <= total * 1e-9) break;  // the next round would begin as this one did
@@ -237,16 +250,23 @@ std::vector<StepTiming> settle(Timeline& timeline, const Trace& trace) {
 
 }  // namespace
 
+// Steps that were picked from a run settle each on its own: a rare one's backlog must not hide a common one's host.
 std::vector<StepTiming> simulate(const Trace& trace, std::span<const OperatorCost> costs, const HostModel& host) {
-  Timeline timeline(trace, costs, host);
-  return settle(timeline, trace);
+  const std::size_t together = are_consecutive(trace.steps) ? trace.steps.size() : 1;
+  std::vector<StepTiming> timings;
+  for (std::size_t first = 0; first < trace.steps.size(); first += together) {
+    Timeline timeline(trace, costs, host);
+    std::ranges::move(settle(timeline, std::span(trace.steps).subspan(first, together)), std::back_inserter(timings));
+  }
+  return timings;
 }
 
 Schedule schedule(const Trace& trace, std::span<const OperatorCost> costs, const HostModel& host) {
+  const Step& usual = usual_step(trace.steps);
   Timeline timeline(trace, costs, host);
-  settle(timeline, trace);
+  settle(timeline, are_consecutive(trace.steps) ? std::span(trace.steps) : std::span(&usual, 1));
   Schedule result;
-  result.step = timeline.run(trace.steps.at(0), &result).step;
+  result.step = timeline.run(usual, &result).step;
   return result;
 }
 

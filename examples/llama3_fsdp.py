@@ -40,7 +40,8 @@ def main() -> None:
     precision = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh if args.replicas > 1 else mesh["shard"], mp_policy=precision)
-    model.to_empty(device="cuda")  # a real run would load or initialise its weights here
+    model.to_empty(device="cuda")
+    model.init_weights()  # each rank fills its own shards; a fine-tuning run would load them here
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     for step in range(args.steps):

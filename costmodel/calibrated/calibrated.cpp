@@ -67,6 +67,12 @@ CalibratedCost CalibratedModel::cost(const Operator& op, const Trace& trace) con
                                 .time = kernel.total(),
                                 .terms = {{"transfer", kernel.transfer}, {"latency", kernel.latency}},
                                 .evidence = Evidence::inferred});
+    } else if (kernel.engine == Engine::host) {
+      result.kernels.push_back({.kind = "host",
+                                .launches = 0,
+                                .time = kernel.total(),
+                                .terms = {{"math", kernel.compute}, {"memory", kernel.memory}},
+                                .evidence = Evidence::assumed});
     } else if (kernel.engine != Engine::compute) {
       result.kernels.insert(
           result.kernels.begin() + static_cast<std::ptrdiff_t>(i),

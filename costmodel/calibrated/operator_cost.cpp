@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "steptime/collectives.h"
+#include "steptime/host_operators.h"
 
 namespace steptime::calibrated {
 namespace {
@@ -62,6 +63,7 @@ Seconds further_host_time(const Operator& op, const Work& work) {
 
 OperatorCost operator_cost(const Chip& chip, const Operator& op, const Trace& trace,
                            const std::function<KernelCost(const KernelModel&)>& cost_of) {
+  if (op.runs_on_host()) return host_operator_cost(chip.device, op);
   if (const auto collective = collective_of(op))
     return collective_cost(fabric_of(chip.device, trace.world), *collective, /*fitted=*/true);
   DeviceWork on_device = work_on(chip.device, op, trace);

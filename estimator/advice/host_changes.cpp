@@ -78,13 +78,13 @@ void emit_without_syncs(const Trace& trace, std::span<const Event> events, Rewri
 }
 
 bool generates_text(const Trace& trace) {
-  return std::ranges::any_of(trace.steps.front().events,
+  return std::ranges::any_of(usual_step(trace.steps).events,
                              [](const Event& event) { return std::holds_alternative<TokenMark>(event); });
 }
 
 std::vector<std::string> busiest_module(const Trace& trace) {
   std::vector<int> launches(trace.modules.size());
-  for (const Event& event : trace.steps.front().events) {
+  for (const Event& event : usual_step(trace.steps).events) {
     if (const auto* launch = std::get_if<Launch>(&event)) ++launches[launch->module];
   }
   std::map<std::string, int> by_row;

@@ -33,7 +33,7 @@ std::vector<std::int64_t> feature_sizes(const Operator& op) {
 
 std::set<std::int64_t> misaligned_features(const Trace& trace) {
   std::vector<bool> in_forward(trace.operators.size());
-  for (const Event& event : trace.steps.front().events) {
+  for (const Event& event : usual_step(trace.steps).events) {
     if (const auto* launch = std::get_if<Launch>(&event); launch != nullptr && launch->phase == Phase::forward)
       in_forward[launch->op] = true;
   }

@@ -17,9 +17,11 @@ bool concerns_memory(const Event& event) {
 void for_each_launch(std::span<const Step> steps, std::span<const OperatorCost> costs, const auto& visit) {
   std::vector<Seconds> times(costs.size());
   std::ranges::transform(costs, times.begin(), [](const OperatorCost& cost) { return kernel_time(cost); });
+  const std::vector<double> shares = shares_of(steps);
   for (const Step& step : steps) {
     for (const Event& event : step.events) {
-      if (const auto* launch = std::get_if<Launch>(&event)) visit(*launch, times[launch->op]);
+      if (const auto* launch = std::get_if<Launch>(&event))
+        visit(*launch, times[launch->op] * shares[&step - steps.data()]);
     }
   }
 }
@@ -52,7 +54,7 @@ int Rewrite::add(OperatorCost cost) {
 void Rewrite::edit(const std::function<void(std::span<const Event>)>& edit) {
   changed_.steps.clear();
   for (const Step& step : baseline_.trace.steps) {
-    changed_.steps.emplace_back().events.reserve(step.events.size() / 2);
+    changed_.steps.emplace_back(Step{.weight = step.weight}).events.reserve(step.events.size() / 2);
     edit(step.events);
   }
 }
@@ -60,7 +62,7 @@ void Rewrite::edit(const std::function<void(std::span<const Event>)>& edit) {
 bool Rewrite::replace_operators(const std::function<std::optional<Operator>(const Operator&)>& change) {
   std::vector<int> indices;
   for (const Operator& op : baseline_.trace.operators) {
-    std::optional<Operator> changed = change(op);
+    std::optional<Operator> changed = op.runs_on_host() ? std::nullopt : change(op);
     indices.push_back(changed ? add(std::move(*changed)) : static_cast<int>(indices.size()));
   }
   if (added_indices_.empty()) return false;
@@ -118,7 +120,7 @@ Seconds kernel_time(const OperatorCost& cost) {
 Seconds kernel_time(std::span<const Step> steps, std::span<const OperatorCost> costs) {
   Seconds total{};
   for_each_launch(steps, costs, [&](const Launch& /*launch*/, Seconds time) { total += time; });
-  return total / static_cast<double>(steps.size());
+  return total;
 }
 
 const HostSync* sync_after(std::span<const Event> events, std::size_t index) {

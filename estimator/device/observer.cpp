@@ -180,6 +180,7 @@ void on_return(const at::RecordFunction& function, at::ObserverContext* context)
 void begin_observing(const GpuIdentity& device) {
   Observation& state = observation();
   vgpu::open_session(device, nullptr);
+  vgpu::SessionLock()->recorder.keep_last_steps();
   state.device = device.id == "cpu" ? c10::kCPU : c10::kCUDA;
   if (state.device == c10::kCPU) c10::SetCPUAllocator(&CountingAllocator::get(), /*priority=*/1);
   // A DataLoader's worker is not observed, and must not inherit a lock that another thread holds.

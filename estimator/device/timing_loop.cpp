@@ -41,7 +41,10 @@ class TimingLoop {
       apply_flags(op.flags);
       if (op.name == python_view || op.name == python_launch) return time_python(op);
       if (op.name == cublaslt_product || op.name == cudnn_convolution) return time_direct(op);
-      return time_replay(op);
+      if (!op.runs_on_host()) return time_replay(op, device_, *timer_);
+      Operator plain = op;
+      plain.name.replace(0, host_prefix.size(), "aten::");
+      return time_replay(plain, c10::kCPU, *wall_clock_);
     } catch (const std::exception& error) {
       return {.failure = first_line_of(error)};
     }
@@ -57,12 +60,12 @@ class TimingLoop {
   }
 
  private:
-  Timing time_replay(const Operator& op) {
-    require_room(footprint_of(op), device_);
-    const Replay replay(op, device_);
+  Timing time_replay(const Operator& op, c10::Device device, Timer& timer) {
+    require_room(footprint_of(op), device);
+    const Replay replay(op, device);
     const Workload workload{.run = [&] { replay.run(); }, .restore = [&] { replay.restore(); }};
     if (plan_.once) replay.check_results();
-    Timing timing = sample_timing(*timer_, workload, plan_);
+    Timing timing = sample_timing(timer, workload, plan_);
     timing.inputs = replay.inputs();
     return timing;
   }

@@ -16,7 +16,7 @@ bool searches_convolutions(const Trace& trace) {
 }
 
 bool empties_cache_each_step(const Trace& trace) {
-  return std::ranges::any_of(trace.steps.front().events, [](const Event& event) {
+  return std::ranges::any_of(usual_step(trace.steps).events, [](const Event& event) {
     return std::holds_alternative<Free>(event) && std::get<Free>(event).empties_cache();
   });
 }
@@ -27,8 +27,9 @@ std::vector<Assumption> memory_caveats(const MemoryUse& memory, const Trace& tra
   constexpr double close = 0.9;  // the rest can go to fragmentation that the model misses
   std::vector<Assumption> caveats;
   const auto note = [&](std::string message) { caveats.push_back({.kind = "memory", .message = std::move(message)}); };
-  const auto warn = [&](std::string message) {
-    caveats.push_back({.kind = "memory", .message = std::move(message), .warning = true});
+  const auto warn = [&](std::string headline, std::string message) {
+    caveats.push_back(
+        {.kind = "memory", .message = std::move(message), .warning = true, .headline = std::move(headline)});
   };
   if (!memory.known) {
     note("The trace has no allocations, so its memory, and whether it fits, are unknown.");
@@ -45,27 +46,38 @@ std::vector<Assumption> memory_caveats(const MemoryUse& memory, const Trace& tra
   if (!trace.allocator_settings.empty())
     note(fmt::format("The allocator's settings are those at tracing: {}.", trace.allocator_settings));
   if (!settings.unmodelled.empty())
-    warn(fmt::format("These allocator settings are not modelled: {}.", fmt::join(settings.unmodelled, ", ")));
+    warn("allocator settings ignored",
+         fmt::format("These allocator settings are not modelled: {}.", fmt::join(settings.unmodelled, ", ")));
   if (searches_convolutions(trace))
     note("cudnn.benchmark tries algorithms in whatever memory is free, so the first step's peaks can read higher.");
   if (memory.fits && memory.flushes_cache) {
-    warn(
-        "It fits only as PyTorch gives cached memory back to CUDA in each step. That takes time, which is not "
-        "counted.");
+    warn("tight fit",
+         "It fits only as PyTorch gives cached memory back to CUDA in each step. That takes time, which is not "
+         "counted.");
   } else if (memory.fits &&
              static_cast<double>(memory.run_peak_bytes) > close * static_cast<double>(memory.usable_bytes)) {
-    warn("It fits narrowly: a larger workspace or another order of allocations could make it run out.");
+    warn("tight fit", "It fits narrowly: a larger workspace or another order of allocations could make it run out.");
   }
   if (empties_cache_each_step(trace))
-    warn("The step calls empty_cache(). The time to free and allocate memory again is not counted.");
+    warn("empty_cache() not timed",
+         "The step calls empty_cache(). The time to free and allocate memory again is not counted.");
   if (memory.run_peak_bytes > memory.peak_allocated_bytes + std::max(mib, memory.peak_allocated_bytes / 50)) {
     note(fmt::format("Set-up or warm-up peaks higher than the step, at {}; that decides whether it fits.",
                      bytes_text(memory.run_peak_bytes)));
   }
+  if (trace.watched.may_need_more && memory.batch_room > 0) {
+    const std::string room = fmt::format("{:.{}f}", memory.batch_room, memory.batch_room < 10 ? 1 : 0);
+    const std::string& input = trace.watched.largest_input;
+    warn(fmt::format("room for {} times the batch", room),
+         fmt::format("What was traced fits. A batch about {} times as large as the largest traced{} would still fit, "
+                     "if activations grow in line with it.",
+                     room, input.empty() ? "" : fmt::format(" ({})", input)));
+  }
   if (memory.growth_bytes >= mib) {
-    warn(fmt::format(
-        "The step leaves {} more allocated than it found. If every step does, the run will run out of memory.",
-        bytes_text(memory.growth_bytes)));
+    warn("memory keeps growing",
+         fmt::format(
+             "The step leaves {} more allocated than it found. If every step does, the run will run out of memory.",
+             bytes_text(memory.growth_bytes)));
   }
   return caveats;
 }

@@ -39,6 +39,7 @@ Replayed replay_on(const GpuIdentity& gpu, const Trace& trace, bool keeps_profil
   Replayed limited = replay(trace, workspaces, options);
   if (!limited.failure) return limited;
 
+  unlimited.peaks_in_history = limited.failure->stage != Stage::steady;
   Replayed whole = replay(trace, workspaces, unlimited);
   // Expandable segments waste less on rounding too, but never a tenth.
   if (!std::exchange(options.settings.expandable_segments, true) &&
@@ -82,6 +83,16 @@ std::string_view name_of(Stage stage) {
   return names.at(static_cast<std::size_t>(stage));
 }
 
+std::string_view name_of(Verdict verdict) {
+  constexpr std::array<std::string_view, 3> names{"fits", "uncertain", "does_not_fit"};
+  return names.at(static_cast<std::size_t>(verdict));
+}
+
+Verdict MemoryUse::verdict() const {
+  if (!fits) return Verdict::does_not_fit;
+  return may_need_more ? Verdict::uncertain : Verdict::fits;
+}
+
 MemoryUse memory_use(const Trace& trace, const GpuIdentity& gpu) {
   if (!knows_memory(trace)) return {.capacity_bytes = gpu.memory_bytes};
   const Replayed replayed = replay_on(gpu, trace, false);
@@ -99,8 +110,13 @@ MemoryUse memory_use(const Trace& trace, const GpuIdentity& gpu) {
   if (!trace.history) {  // the peak is then all that is known of the rest of the run
     use.run_peak_bytes = std::max(use.run_peak_bytes, trace.run_peak_bytes);
     use.peak_reserved_bytes = std::max(use.peak_reserved_bytes, use.run_peak_bytes);
-    use.fits = use.fits && use.run_peak_bytes <= use.usable_bytes;
+    if (use.run_peak_bytes > use.usable_bytes) {
+      use.fits = false;
+      use.peak_allocated_bytes = use.run_peak_bytes;
+    }
   }
+  use.may_need_more = trace.watched.may_need_more || use.growth_bytes >= mib;
+  use.batch_room = use.fits ? replayed.batch_room : 0;
   if (is_host(gpu)) use.peak_reserved_bytes = use.run_peak_bytes;
   add_split(use, trace, replayed.modules);
   return use;

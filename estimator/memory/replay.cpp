@@ -33,10 +33,7 @@ MemoryHistory assumed_history(const Trace& trace) {
 class Replay {
  public:
   Replay(const Trace& trace, std::span<const Workspace> workspaces, const ReplayOptions& options)
-      : trace_(trace),
-        workspaces_(workspaces),
-        keeps_profile_(options.keeps_profile),
-        allocator_(options.settings, options.limit) {}
+      : trace_(trace), workspaces_(workspaces), options_(options), allocator_(options.settings, options.limit) {}
 
   Replayed run(const MemoryHistory& history, int most_rounds) {
     blocks_.reserve((history.events.size() + trace_.steps.front().events.size()) / 2);
@@ -88,6 +85,7 @@ class Replay {
 
   bool play(const Step& step) {
     const auto first = std::ssize(blocks_);
+    const bool adds_points = options_.keeps_profile && round_ == 0 && &step == &usual_step(trace_.steps);
     for (std::size_t i = 0; i < step.events.size(); ++i) {
       const Event& event = step.events[i];
       if (const auto* request = std::get_if<Allocate>(&event)) {
@@ -96,7 +94,8 @@ class Replay {
       } else if (const auto* release = std::get_if<Free>(&event)) {
         play(*release, first);
       } else if (const auto* launch = std::get_if<Launch>(&event)) {
-        if (!play(*launch, keeps_profile_ && round_ == 0 && &step == trace_.steps.data(), i)) return false;
+        if (launch->phase != Phase::optimizer && round_ == 0) note_room();
+        if (!play(*launch, adds_points, i)) return false;
       }
     }
     return true;
@@ -186,9 +185,22 @@ class Replay {
     result_.peak_reserved = std::max(result_.peak_reserved, allocator_.reserved());
     if (round_ > 0) return;
     result_.run_peak = std::max(result_.run_peak, allocator_.allocated());
-    if (stage_ != Stage::steady || allocator_.allocated() <= result_.peak_allocated) return;
+    const bool counts = stage_ == Stage::steady || options_.peaks_in_history;
+    if (!counts || allocator_.allocated() <= result_.peak_allocated) return;
     result_.peak_allocated = allocator_.allocated();
     peak_time_ = clock_;
+  }
+
+  // Activations and the passes' temporaries are taken to grow in line with the batch.
+  void note_room() {
+    constexpr double unfragmented = 0.95;
+    const auto growing = static_cast<double>(by_role_[static_cast<std::size_t>(Role::activation)] +
+                                             by_role_[static_cast<std::size_t>(Role::temporary)]);
+    if (growing <= 0) return;
+    const double spare =
+        (unfragmented * static_cast<double>(options_.limit)) - static_cast<double>(allocator_.allocated());
+    const double room = 1 + (std::max(spare, 0.0) / growing);
+    result_.batch_room = result_.batch_room > 0 ? std::min(result_.batch_room, room) : room;
   }
 
   void split_peak() {
@@ -225,7 +237,7 @@ class Replay {
 
   const Trace& trace_;
   std::span<const Workspace> workspaces_;
-  bool keeps_profile_;
+  const ReplayOptions& options_;
   CachingAllocator allocator_;
   Replayed result_;
 

@@ -7,8 +7,10 @@ function labelOf(result, results) {
 
 function fitCell({ memory }) {
   if (memory.fits === null) return html("span", { class: "soft" }, "unknown");
-  return html("span", { class: memory.fits ? "good" : "bad" }, memory.fits ? "fits" : "does not fit");
+  return html("span", { class: memory.verdict === "fits" ? "good" : "bad" }, memory.verdict.replaceAll("_", " "));
 }
+
+const headlinesCell = ({ headline_warnings: headlines }) => headlines.length > 0 && html("span", { class: "bad" }, headlines.join("; "));
 
 function comparisonCard(results, choose) {
   const longest = largest(results.map((result) => Math.max(result.step_ms, result.step_ms_range[1])));
@@ -30,6 +32,7 @@ function comparisonCard(results, choose) {
     ["cost/M samples", (result) => result.cost === null && numberText(result.cost_per_million_samples)],
     ["peak memory", peak],
     ["", fitCell],
+    ["warnings", headlinesCell, "name"],
   ]);
   const choices = [...rows.querySelectorAll("tbody tr")];
   const select = (index) => {

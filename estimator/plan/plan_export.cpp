@@ -30,7 +30,11 @@ Json entry_of(const Plan& plan, const Combination& combination) {
                 {"cost", or_null(combination.cost)},
                 {"cost_per_million_samples", or_null(combination.cost_per_million_samples)},
                 {"step_ms", nullptr},
-                {"memory", {{"peak_allocated_bytes", nullptr}, {"peak_reserved_bytes", nullptr}, {"fits", nullptr}}}});
+                {"memory",
+                 {{"peak_allocated_bytes", nullptr},
+                  {"peak_reserved_bytes", nullptr},
+                  {"fits", nullptr},
+                  {"verdict", nullptr}}}});
   if (combination.result) entry.update(Json::parse(report_to_json({.results = {*combination.result}}))["results"][0]);
   return entry;
 }
@@ -82,7 +86,7 @@ std::string plan_to_csv(const Plan& plan) {
   std::string csv = "gpu";
   for (const std::string& flag : plan.flags) csv += ',' + csv_text(flag.substr(flag.find_first_not_of('-')));
   for (const auto& [heading, pointer] : columns) (csv += ',') += heading;
-  csv += ",warnings,error\r\n";
+  csv += ",warnings,error,verdict\r\n";
   for (const Combination& combination : plan.combinations) {
     csv += csv_text(combination.gpu.id);
     for (const std::string& value : combination.values) csv += ',' + csv_text(value);
@@ -91,12 +95,14 @@ std::string plan_to_csv(const Plan& plan) {
       const Json value = entry.value(Json::json_pointer(pointer), Json());
       csv += ',' + (value.is_null() ? "" : value.dump());
     }
+    const Json& verdict = entry["memory"]["verdict"];
     std::string warnings;
     for (const Json& assumption : entry.value("assumptions", Json::array())) {
       if (assumption["warning"].get<bool>())
         warnings += (warnings.empty() ? "" : " ") + assumption["message"].get<std::string>();
     }
-    csv += fmt::format(",{},{}\r\n", csv_text(warnings), csv_text(combination.error));
+    csv += fmt::format(",{},{},{}\r\n", csv_text(warnings), csv_text(combination.error),
+                       verdict.is_null() ? "" : verdict.get<std::string>());
   }
   return csv;
 }

@@ -36,7 +36,8 @@ std::string rate_text(const Combination& combination, double each_step) {
 
 std::string fit_text(const Combination& combination) {
   if (!combination.result || !combination.result->memory.known) return "unknown";
-  return combination.may_fit() ? "fits" : "does not fit";
+  constexpr std::array words{"fits", "uncertain", "does not fit"};
+  return words.at(static_cast<std::size_t>(combination.result->memory.verdict()));
 }
 
 std::vector<Column> columns_of(const Plan& plan) {
@@ -67,7 +68,8 @@ std::vector<Column> columns_of(const Plan& plan) {
       {"cost rank", 'r', [](Entry c) { return text_of(c.cost_rank); }},
       {"peak memory", 'r',
        [](Entry c) { return c.result->memory.known ? bytes_text(c.result->memory.peak_allocated_bytes) : ""; }},
-      {"", 'l', fit_text}};
+      {"", 'l', fit_text},
+      {"", 'l', [](Entry c) { return headlines_text(headlines_of(*c.result)); }}};
   columns.insert(columns.end(), figures.begin(), figures.end());
   std::erase_if(columns, [&](const Column& column) {
     return std::ranges::all_of(plan.combinations, [&](Entry c) { return !c.result || column.cell(c).empty(); });
@@ -101,6 +103,7 @@ std::string winners_text(const Plan& plan) {
     text += fmt::format("{} {}", title, printable(label_of(*best)));
     if (best->hours) text += fmt::format(", in {} hours", number_text(*best->hours));
     if (best->cost) text += fmt::format(", at a cost of {}", number_text(*best->cost));
+    if (best->result && best->result->memory.verdict() == Verdict::uncertain) text += ", if it fits";
     text += '\n';
   }
   if (text.empty() && std::ranges::any_of(plan.combinations, [](const Combination& c) { return c.result.has_value(); }))
@@ -122,7 +125,9 @@ std::string largest_batches_text(const Plan& plan) {
     }
     auto row = std::ranges::find(rows, label, [](const Row& known) { return known[0]; });
     if (row == rows.end()) row = rows.insert(row, {label, "none"});
-    if (combination.largest_batch) (*row)[1] = combination.values[batch];
+    if (!combination.largest_batch) continue;
+    const bool is_uncertain = combination.result->memory.verdict() == Verdict::uncertain;
+    (*row)[1] = combination.values[batch] + (is_uncertain ? " (uncertain)" : "");
   }
   if (rows.size() == tried) return "";  // the ranking already shows them
   return fmt::format("\nLargest {} that fits, of those tried\n{}", printable(plan.flags[batch]),

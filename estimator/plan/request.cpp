@@ -55,8 +55,8 @@ void add_price(Prices& prices, std::string_view line, std::string_view origin) {
   const std::size_t separator = line.find_first_of("=,;\t");
   const std::string_view cell = trimmed(line.substr(separator + 1));
   // Where commas part the cells, only quotes can keep one inside a price.
-  const bool is_one_cell = separator != std::string_view::npos &&
-                           (line[separator] != ',' || cell.starts_with('"') || cell.find(',') == std::string_view::npos);
+  const bool is_one_cell = separator != std::string_view::npos && (line[separator] != ',' || cell.starts_with('"') ||
+                                                                   cell.find(',') == std::string_view::npos);
   const auto price = is_one_cell ? price_in(std::string(cell), origin) : std::nullopt;
   if (!price) {
     throw InputError(fmt::format("{}: '{}' is not a GPU and its price for an hour, such as h100=2.99", origin, line));

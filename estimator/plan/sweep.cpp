@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "estimator/communication.h"
+#include "estimator/replicas.h"
 #include "steptime/plan.h"
 
 namespace steptime {
@@ -51,6 +51,7 @@ bool names_a_batch(const Axis& axis) {
 // The tokens are the indices into the largest table, which is the vocabulary and not the positions.
 std::optional<double> tokens_in(const Trace& trace) {
   std::map<std::int64_t, double> lookups;  // by the table's rows
+  const std::vector<double> shares = shares_of(trace.steps);
   for (const Step& step : trace.steps) {
     for (const Event& event : step.events) {
       const auto* launch = std::get_if<Launch>(&event);
@@ -59,7 +60,7 @@ std::optional<double> tokens_in(const Trace& trace) {
       const TensorMeta* table = op.optional_tensor("self");
       const TensorMeta* index = op.optional_tensor("index");
       if (op.name != "aten::index_select" || table == nullptr || index == nullptr || table->dim() != 2) continue;
-      lookups[table->size(0)] += index->numel() / static_cast<double>(trace.steps.size());
+      lookups[table->size(0)] += index->numel() * shares[&step - trace.steps.data()];
     }
   }
   return lookups.empty() || lookups.rbegin()->second == 0 ? std::nullopt : std::optional(lookups.rbegin()->second);

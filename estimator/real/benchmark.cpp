@@ -24,6 +24,7 @@ std::vector<Operator> missing_from(const TimingFile& file, const Trace& trace) {
   std::vector<Operator> missing;
   std::set<std::string> seen;
   for (const Operator& op : trace.operators) {
+    if (op.runs_on_host()) continue;
     for (Operator& piece : pieces_of(op)) {
       const std::string key = key_of(piece);
       const auto found = file.timings.find(key);

@@ -112,7 +112,7 @@ BenchmarkPricing price_by_timings(const Trace& trace, const Device& device, cons
   Seconds throttled{};
   for (std::size_t i = 0; i < calls.size(); ++i) {
     OperatorCost& cost = pricing.costs[i];
-    if (time_of(cost) == Seconds{}) continue;  // it launches nothing
+    if (time_of(cost) == Seconds{} || trace.operators[i].runs_on_host()) continue;  // it launches nothing
     Measured measured = measured_for(trace.operators[i], timings, cold_share);
     if (measured.failure.empty()) {
       stretch(cost, measured.time, pricing.host.kernel_gap);

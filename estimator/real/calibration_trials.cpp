@@ -82,6 +82,13 @@ Trial sum(const char* field, std::int64_t bytes_each) {
           .amount = bytes_each > 4 ? 3 * operand.bytes() : 0};
 }
 
+Trial on_host(Trial trial, const char* field) {
+  trial.field = field;
+  trial.format.clear();
+  trial.op.name.replace(0, host_prefix.size(), host_prefix);
+  return trial;
+}
+
 Trial upload(const char* field, Place place) {
   const TensorMeta source = floats(256 * mebibyte, place);
   const TensorMeta target = floats(256 * mebibyte);
@@ -121,6 +128,8 @@ std::vector<Trial> trials_for(const GpuIdentity& hardware, bool cross_check) {
   trials.push_back(sum("cache_bandwidth_gb_s", cache / 8));
   if (!cpu) trials.push_back(upload("pinned_link_gb_s", Place::pinned_host));
   if (!cpu) trials.push_back(upload("pageable_link_gb_s", Place::host));
+  trials.push_back(on_host(sum("", 128 * mebibyte), "host_memory_gb_s"));
+  trials.push_back(on_host(product("aten::mm", "fp32", DType::float32, DType::float32, 1024), "host_matmul_gflops"));
   trials.push_back(sum("smallest_kernel_us", 4));
   trials.push_back({.field = "host_call_us", .op = {.name = std::string(python_view)}});
   trials.push_back({.field = "host_launch_us", .op = {.name = std::string(python_launch)}});

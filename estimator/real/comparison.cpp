@@ -49,7 +49,7 @@ void add_classes(Comparison& comparison, const Trace& trace, const Pricing& pric
   for (const OperatorTime& row : comparison.measured.operators) classes[row.group].measured += row.time;
   const std::vector<double> calls = calls_by_operator(trace);
   for (std::size_t i = 0; i < calls.size(); ++i) {
-    if (i < left_out.size() && left_out[i]) continue;
+    if ((i < left_out.size() && left_out[i]) || trace.operators[i].runs_on_host()) continue;
     classes[class_of(trace.operators[i])].estimated += time_of(pricing.costs[i]) * calls[i];
   }
   for (const auto& [name, times] : classes) {
@@ -66,6 +66,7 @@ std::vector<TraceDifference> trace_differences(const Trace& traced, const Trace&
     const std::vector<double> calls = calls_by_operator(trace);
     for (std::size_t i = 0; i < calls.size(); ++i) {
       const Operator& op = trace.operators[i];
+      if (op.runs_on_host()) continue;  // a real run records the device's alone
       CallCounts& counts = by_name[op.name][shapes_of(op)];
       counts.example = brief(op);
       counts.calls.at(side) += calls[i];

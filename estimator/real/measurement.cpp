@@ -23,12 +23,6 @@ void note(Measurement& measured, std::string message, bool warning = false) {
   measured.assumptions.push_back({.kind = "measurement", .message = std::move(message), .warning = warning});
 }
 
-double samples_in(const Trace& trace) {
-  double samples = 0;
-  for (const Step& step : trace.steps) samples += static_cast<double>(step.samples);
-  return trace.steps.empty() ? 0 : samples / static_cast<double>(trace.steps.size());
-}
-
 Seconds sum_of(const Phases& phases) { return std::accumulate(phases.begin(), phases.end(), Seconds{}); }
 
 std::vector<Phases> steps_in(const nlohmann::json& list) {
@@ -149,7 +143,7 @@ Measurement measurement_of(const Profile& profile) {
                        .gpu_busy = profile.gpu_busy,
                        .peak_allocated_bytes = profile.peak_allocated_bytes,
                        .peak_reserved_bytes = profile.peak_reserved_bytes,
-                       .samples = samples_in(trace),
+                       .samples = mean_samples(trace),
                        .assumptions = trace.assumptions};
   measured.gpu.id = profile.has_gpu_activity ? trace.gpu.id : "cpu";
   for (const ProfiledStep& step : profile.steps) measured.steps.push_back(step.time);
@@ -174,7 +168,7 @@ Measurement measurement_in(const fs::path& folder, int steps) {
                        .assumptions = trace.assumptions};
   if (const nlohmann::json& reserved = run.at("peak_reserved_bytes"); !reserved.is_null())
     measured.peak_reserved_bytes = reserved;
-  measured.samples = samples_in(trace) * measured.gpus;
+  measured.samples = mean_samples(trace) * measured.gpus;
   if (measured.gpus > 1) {
     note(measured,
          fmt::format("This is rank 0 of {}. Each rank is taken to have samples of its own (--samples-per-step "
@@ -203,7 +197,7 @@ Measurement measurement_in(const fs::path& folder, int steps) {
 Measurement as_replay_of(const Trace& trace, Measurement measured) {
   measured.source = trace.source;
   measured.method = "replay";
-  measured.samples = samples_in(trace);
+  measured.samples = mean_samples(trace);
   std::erase_if(measured.assumptions, [](const Assumption& a) { return a.kind == "step"; });
   measured.phases.reset();
   measured.peak_allocated_bytes.reset();

@@ -78,7 +78,7 @@ bool steptime_found_steps(std::int64_t* figures) {
   const auto found = vgpu::SessionLock()->recorder.finder().conclude();
   if (!found) return false;
   figures[0] = static_cast<std::int64_t>(found->rule);
-  figures[1] = static_cast<std::int64_t>(found->boundaries_per_step);
+  figures[1] = found->edges.size() > 1 ? static_cast<std::int64_t>(found->edges.rbegin()[1].launches) : 0;
   figures[2] = static_cast<std::int64_t>(found->edges.back().launches);
   return true;
 }

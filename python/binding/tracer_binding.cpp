@@ -7,10 +7,11 @@
 #include "tracer/virtual_gpu/allocator.h"
 #include "tracer/virtual_gpu/call.h"
 #include "tracer/virtual_gpu/front.h"
+#include "tracer/virtual_gpu/generator.h"
+#include "tracer/virtual_gpu/host_operators.h"
 #include "tracer/virtual_gpu/lifetime.h"
 #include "tracer/virtual_gpu/process_group.h"
 #include "tracer/virtual_gpu/registration.h"
-#include "tracer/virtual_gpu/runtime.h"
 #include "tracer/virtual_gpu/values.h"
 
 namespace steptime::vgpu {
@@ -50,6 +51,32 @@ void steptime_explain_raw_reads() { explain_raw_reads(); }
 
 void steptime_begin_explicit_steps() { begin_explicit_steps(); }
 
+void steptime_watch(bool further, std::uint64_t least_steps) {
+  if_open([&](Recorder& recorder) { recorder.finder().watch({.further = further, .least_steps = least_steps}); });
+}
+
+bool steptime_has_answer() {
+  return if_open([](Recorder& recorder) { return recorder.finder().has_answer(); });
+}
+
+void steptime_stop_watching() {
+  if_open([](Recorder& recorder) { recorder.finder().stop(); });
+}
+
+std::uint64_t steptime_later_steps() {
+  return if_open([](Recorder& recorder) { return recorder.finder().later_edges().size(); });
+}
+
+void steptime_note_trial_step(double share) {
+  if_open([&](Recorder& recorder) { recorder.note_trial_step(share); });
+}
+
+void steptime_note_survey(std::int64_t batches, bool sizes_differ, bool complete, bool largest_traced) {
+  if_open([&](Recorder& recorder) { recorder.note_survey({batches, sizes_differ, complete, largest_traced}); });
+}
+
+void steptime_set_loading_data(bool loading) { set_loading_data(loading); }
+
 void steptime_end_explicit_steps() { end_explicit_steps(); }
 
 int steptime_most_explicit_steps() { return most_explicit_steps; }
@@ -71,6 +98,10 @@ void steptime_name_module(int module, const char* name) {
 
 void steptime_enter_module(int module, std::int64_t samples) {
   if_open([&](Recorder& recorder) { recorder.enter_module(module, next_autograd_node(), samples); });
+}
+
+void steptime_describe_input(std::int64_t samples, const char* shape, bool with_gradients) {
+  if_open([&](Recorder& recorder) { recorder.describe_input(samples, shape, with_gradients); });
 }
 
 void steptime_leave_module() {
@@ -106,9 +137,9 @@ void steptime_add_allocator_settings(const char* settings) {
   if_open([&](Recorder& recorder) { recorder.add_allocator_settings(settings); });
 }
 
-void steptime_note_batch(const char* location, int workers, double seconds) {
+void steptime_note_batch(const char* location, int workers, double seconds, std::int64_t samples) {
   if_open([&](Recorder& recorder) {
-    recorder.note_batch({.location = location, .workers = workers, .batch_seconds = seconds});
+    recorder.note_batch({.location = location, .workers = workers, .batch_seconds = seconds}, samples);
   });
 }
 

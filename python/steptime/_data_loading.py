@@ -1,18 +1,21 @@
-"""Times how long a DataLoader takes to make a batch, in its workers too. The data is real, so the time is."""
+"""Notes the batches that DataLoaders serve, and times their making, in workers too. The data is real, so the time is."""
 
+import dataclasses
 import functools
 import mmap
 import os
 import statistics
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 from torch.utils.data import dataloader
 
 from . import _tracer
+from ._batch_sizes import BatchSizes
 from ._core import encode
+from ._look_ahead import LookAhead
 from ._patches import Patches
 from ._source import location
 
@@ -46,6 +49,13 @@ class _BatchTimes:
         return statistics.median_low([seconds for seconds in self._slots[:TIMES_KEPT] if seconds > 0] or [0.0])
 
 
+@dataclasses.dataclass
+class _Loader:
+    times: _BatchTimes
+    sizes: BatchSizes
+    samples: int = 0  # in the latest batch; 0 where the dataset makes its own batches
+
+
 class _TimedFetcher:
     def __init__(self, fetcher: Any, times: _BatchTimes) -> None:
         self._fetcher, self._times = fetcher, times
@@ -60,32 +70,45 @@ class _TimedFetcher:
         return batch
 
 
-def time_data_loaders(patches: Patches) -> None:
+def watch_data_loaders(patches: Patches, look_ahead: LookAhead) -> None:
     iterator_type = dataloader._BaseDataLoaderIter
-    start, advance = iterator_type.__init__, iterator_type.__next__
+    start, advance, next_index = iterator_type.__init__, iterator_type.__next__, iterator_type._next_index
     create_fetcher: Callable[..., Any] = dataloader._DatasetKind.create_fetcher
-    by_loader: weakref.WeakKeyDictionary[Any, _BatchTimes] = weakref.WeakKeyDictionary()
-    by_iterator: weakref.WeakKeyDictionary[Any, _BatchTimes] = weakref.WeakKeyDictionary()
+    by_loader: weakref.WeakKeyDictionary[Any, _Loader] = weakref.WeakKeyDictionary()
+    by_iterator: weakref.WeakKeyDictionary[Any, _Loader] = weakref.WeakKeyDictionary()
     by_dataset: weakref.WeakValueDictionary[int, _BatchTimes] = weakref.WeakValueDictionary()
 
     @functools.wraps(start)
-    def timed_start(iterator: Any, loader: Any) -> None:
+    def noted_start(iterator: Any, loader: Any) -> None:
         if loader not in by_loader:
-            by_loader[loader] = _BatchTimes()
-        by_iterator[iterator] = by_dataset[id(loader.dataset)] = by_loader[loader]
+            by_loader[loader] = _Loader(_BatchTimes(), look_ahead.add(loader))
+        by_iterator[iterator] = by_loader[loader]
+        by_dataset[id(loader.dataset)] = by_loader[loader].times
         start(iterator, loader)
 
     def create_timed_fetcher(kind: Any, dataset: Any, *args: Any) -> Any:
         fetcher, times = create_fetcher(kind, dataset, *args), by_dataset.get(id(dataset))
         return fetcher if times is None else _TimedFetcher(fetcher, times)
 
+    def noted_index(iterator: Any) -> Any:
+        indices = next_index(iterator)
+        if iterator in by_iterator and iterator._auto_collation and isinstance(indices, Sized):
+            by_iterator[iterator].samples = len(indices)
+        return indices
+
     @functools.wraps(advance)
     def noted_advance(iterator: Any) -> Any:
-        batch = advance(iterator)
-        if iterator in by_iterator and (seconds := by_iterator[iterator].typical()) > 0:
-            _tracer.note_batch(encode(location()), iterator._num_workers, seconds)
+        if (loader := by_iterator.get(iterator)) is None:
+            return advance(iterator)
+        _tracer.set_loading_data(True)
+        try:
+            batch = look_ahead.serve(loader.sizes, lambda: advance(iterator))
+        finally:
+            _tracer.set_loading_data(False)
+        _tracer.note_batch(encode(location()), iterator._num_workers, loader.times.typical(), loader.samples)
         return batch
 
-    patches.set(iterator_type, "__init__", timed_start)
+    patches.set(iterator_type, "__init__", noted_start)
+    patches.set(iterator_type, "_next_index", noted_index)
     patches.set(iterator_type, "__next__", noted_advance)
     patches.set(dataloader._DatasetKind, "create_fetcher", staticmethod(create_timed_fetcher))

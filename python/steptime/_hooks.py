@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ._compile import Compiler
 from ._core import encode
 from ._memory_labels import label_tensors
 from ._patches import Patches
+from ._samples import SampleCount
 from ._source import calling_frame, location
 from ._tracer import OptimizerKind, StepRule
 
@@ -24,17 +25,6 @@ _OPTIMIZER_KINDS: dict[type, OptimizerKind] = {
     torch.optim.AdamW: OptimizerKind.ADAM,
     torch.optim.SGD: OptimizerKind.SGD,
 }
-
-
-def _batch_size(inputs: Any) -> int:
-    """The first dimension of the first GPU tensor among the inputs; 0 if there is none, as for a transform."""
-    if isinstance(inputs, torch.Tensor):
-        return inputs.shape[0] if inputs.dim() > 0 and not inputs.is_cpu and not inputs.is_nested else 0
-    if isinstance(inputs, Mapping):
-        inputs = list(inputs.values())
-    if not isinstance(inputs, list | tuple):
-        return 0
-    return next(filter(None, map(_batch_size, inputs[:8])), 0)
 
 
 def _wrapped_by(module: torch.nn.Module) -> str | None:
@@ -110,7 +100,8 @@ class StepHooks:
         self._running: list[int] = []
         self._backward_depth = 0
         self._in_one_pass = False
-        self._was_settled = False
+        self._counting: SampleCount | None = None
+        self._known = (False, False)  # whether there is an answer, and whether it is settled
         self._process = os.getpid()
 
     def install(self, patches: Patches) -> None:
@@ -131,9 +122,10 @@ class StepHooks:
         settled = _tracer.boundary(rule, key)
         self._boundaries[rule] += 1
         # By the end of a script its model may be gone, so it is asked early, and before it is stopped.
-        if self._boundaries[rule] == 1 or (settled and not self._was_settled):
+        known = _tracer.has_answer(), settled
+        if self._boundaries[rule] == 1 or known != self._known:
             self.label_memory()
-        self._was_settled = settled
+        self._known = known
         self.on_boundary(settled)
 
     def replay(self, boundaries: list[tuple[StepRule, int]]) -> None:
@@ -142,8 +134,11 @@ class StepHooks:
             for rule, key in boundaries or [(StepRule.FORWARD, _call_site())]:
                 self.boundary(rule, key)
 
-    def samples_in(self, module: torch.nn.Module, inputs: Any) -> int:
-        return _batch_size(inputs)
+    def takes_samples(self, module: torch.nn.Module, inputs: Any) -> bool:
+        """Not a transform, which has no weights and works on the host."""
+        return next(module.parameters(), None) is not None or any(
+            isinstance(value, torch.Tensor) and not value.is_cpu for value in inputs[0]
+        )
 
     def label_memory(self) -> None:
         optimizers = [optimizer for watcher in self._optimizers.values() if (optimizer := watcher()) is not None]
@@ -183,7 +178,13 @@ class StepHooks:
                 return call(module, *args, **kwargs)
             number = numbers.get(id(module)) or self._names.add(module, running[-1] if running else None)
             is_top = not running and not self._backward_depth
-            enter(number, self.samples_in(module, (args, kwargs)) if is_top else _tracer.RECOMPUTED)
+            enter(number, 0 if is_top else _tracer.RECOMPUTED)
+            count = None
+            if is_top:
+                takes_samples = self.takes_samples(module, (args, kwargs))
+                count = self._counting = SampleCount((args, kwargs)) if takes_samples else None
+            if self._counting and not self._counting.see(module, args):
+                self._counting = None
             running.append(number)
             try:
                 compiled = compiler.compiled_call(module, number) if is_top and compiler else None
@@ -191,6 +192,11 @@ class StepHooks:
             finally:
                 running.pop()
                 leave()
+            if count:
+                self._counting = None
+                _tracer.describe_input(
+                    count.samples, " x ".join(map(str, count.shape)).encode(), torch.is_grad_enabled()
+                )
             if is_top and not self._in_one_pass:
                 self.boundary(StepRule.FORWARD, hash((_call_site(), type(module))))
             return result

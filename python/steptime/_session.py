@@ -13,11 +13,12 @@ from ._compile import Compiler
 from ._core import InputError, checked, encode
 from ._cuda_graphs import patch_cuda_graphs
 from ._cuda_surface import patch_cuda
-from ._data_loading import time_data_loaders
+from ._data_loading import watch_data_loaders
 from ._distributed import World, simulate_world
 from ._file_guard import FileGuard
 from ._foreign_kernels import watch_foreign_kernels
 from ._hooks import StepHooks
+from ._look_ahead import LookAhead
 from ._model_libraries import patch_model_libraries
 from ._patches import Patches
 from ._source import locator
@@ -43,6 +44,7 @@ class Session:
         self.compiler = Compiler(gpu, compile_request)
         self._overrides = overrides
         self.files = FileGuard(_tracer.allocated_bytes, _tracer.gpu_used, scratch)
+        self.look_ahead = LookAhead()
         self._patches = Patches()
         self._in_explicit_step = False
         self.hooks = StepHooks(on_boundary=lambda settled: None, compiler=self.compiler)
@@ -68,7 +70,7 @@ class Session:
             self.compiler.install(patches)
             patch_cuda_graphs(patches, self.hooks)
             simulate_world(patches, self.world)
-            time_data_loaders(patches)
+            watch_data_loaders(patches, self.look_ahead)
             watch_foreign_kernels(patches)
             patch_model_libraries(patches, self.hooks)
             patches.enter_context(self.files)
@@ -85,20 +87,21 @@ class Session:
         if not self._in_explicit_step:
             self.hooks.boundary(StepRule.MARKER, 0)
 
-    def trace(self, step: Callable[[], object]) -> c_void_p:
+    def trace(self, step: Callable[[], object], watch: int = 0) -> c_void_p:
         try:
-            return self._trace(step)
+            return self._trace(step, watch)
         except Exception as error:
             if (failure := self.compiler.failure_in(error)) is None:
                 raise
         self.compiler.give_up(failure)
-        return self._trace(step)
+        return self._trace(step, watch)
 
-    def _trace(self, step: Callable[[], object]) -> c_void_p:
+    def _trace(self, step: Callable[[], object], watch: int) -> c_void_p:
         _tracer.begin_explicit_steps()
+        _tracer.watch(False, watch)
         self._in_explicit_step = True
         try:
-            for _ in range(_tracer.most_explicit_steps()):
+            for _ in range(max(_tracer.most_explicit_steps(), 2 * watch)):
                 step()
                 if _tracer.boundary(StepRule.MARKER, 0):
                     break

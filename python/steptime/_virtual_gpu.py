@@ -49,11 +49,13 @@ class VirtualGpu:
         if session is not None:
             session.close()
 
-    def trace(self, step: Callable[[], object]) -> Trace:
-        """Call step() until it is steady, and record one call."""
+    def trace(self, step: Callable[[], object], *, watch: int = 0) -> Trace:
+        """Call step() until it is steady, and at least `watch` times, and record one call, or a few that differ."""
+        if watch < 0:
+            raise InputError("the steps to watch cannot be negative")
         if self._session is None:
             raise InputError("trace() must be called inside `with VirtualGpu(...) as gpu:`")
-        return Trace(self._session.trace(step), self._gpu)
+        return Trace(self._session.trace(step, watch), self._gpu)
 
 
 def mark_step() -> None:

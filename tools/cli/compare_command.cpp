@@ -79,6 +79,8 @@ class Compare final : public Command {
     std::vector<Input> inputs;
     for (const std::string& path : paths_) {
       Script script = script_options_.script_at(path);
+      script.watches_further = false;  // the estimates are to be of the steps that are measured
+      script.look_ahead_seconds = 0;
       if (has_script && !looks_like_script(path)) script.arguments.clear();
       inputs.emplace_back(std::move(script));
     }

@@ -66,6 +66,7 @@ void ScriptOptions::add_to(Syntax& syntax) {
               .target = &script_.timeout_seconds,
               .help = "Stop a script that ends no step for this many seconds; 0 never does",
               .shows_default = true});
+  syntax.add({"--watch", &script_.least_steps, "Watch at least this many steps, for what comes late or seldom"});
   syntax.add({"--assume", &script_.assumed,
               "FILE:LINE=NUMBER: the value read there, or a data-dependent size as a share of its input's"});
   add_model_options(syntax, model_options_);
@@ -82,6 +83,14 @@ void ScriptOptions::add_tracing_to(Syntax& syntax) {
       throw InputError(fmt::format("unknown --compile-mode '{}'; use {}", mode, fmt::join(modes, ", ")));
     script_.compile = mode;
   };
+  const Option::OnValue look_ahead = [this](const std::string& text) {
+    double seconds = -1;
+    const char* const end = text.data() + text.size();
+    if (std::from_chars(text.data(), end, seconds).ptr != end || !(seconds >= 0 && seconds < 1e9))
+      throw InputError(fmt::format("--look-ahead takes a number of seconds, not '{}'", text));
+    script_.look_ahead_seconds = seconds;
+  };
+  syntax.add({"--look-ahead", look_ahead, "Seconds in which to look through a DataLoader for its largest batch"});
   syntax.add({"--compile", compile, "What if the model went through torch.compile?"});
   syntax.add({"--compile-mode", compile_in_mode, "The same in a mode, such as reduce-overhead or max-autotune"});
   syntax.add(
@@ -97,6 +106,7 @@ void ScriptOptions::add_links_to(Syntax& syntax) {
 std::vector<Script> ScriptOptions::scripts_at(const std::string& path) const {
   cluster_.check();
   if (!(script_.timeout_seconds >= 0)) throw InputError("--timeout takes a number of seconds, or 0 for no limit");
+  if (script_.least_steps < 0) throw InputError("--watch takes a number of steps");
   if (!model_options_.empty() && !is_model_name(path)) {
     throw InputError(model_options_[0] +
                      " is for hf:, timm: and torchvision: models. A script's own arguments go after --");

@@ -16,9 +16,9 @@ namespace steptime {
 // The options of every command that may run a script.
 class ScriptOptions {
  public:
-  // --gpus, --timeout, --assume, the options of models by name, and the words after --.
+  // --gpus, --timeout, --watch, --assume, the options of models by name, and the words after --.
   void add_to(Syntax& syntax);
-  // --compile, --compile-mode and --gpus-per-node, for commands that trace on the virtual GPU.
+  // --look-ahead, --compile, --compile-mode and --gpus-per-node, for commands that trace on the virtual GPU.
   void add_tracing_to(Syntax& syntax);
   // --interconnect and --network-gbps, for commands that price.
   void add_links_to(Syntax& syntax);

@@ -30,10 +30,14 @@ std::string settings_json(const Script& script) {
     overrides[entry.substr(0, equals)] = value;
   }
   const World world = script.world.value_or(World());
-  const nlohmann::json settings{{"assumed", overrides},
-                                {"gpus", world.gpus},
-                                {"gpus_per_node", world.gpus_per_node},
-                                {"compile", script.compile}};
+  const nlohmann::json settings{
+      {"assumed", overrides},
+      {"gpus", world.gpus},
+      {"gpus_per_node", world.gpus_per_node},
+      {"compile", script.compile},
+      {"further", script.watches_further},
+      {"watch", script.least_steps},
+      {"look_ahead", script.look_ahead_seconds ? nlohmann::json(*script.look_ahead_seconds) : nlohmann::json()}};
   return settings.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
@@ -64,9 +68,9 @@ struct RealJob {
 };
 
 fs::path run_for_real(const Scratch& scratch, const Script& script, const GpuIdentity& hardware, const RealJob& job) {
-  const std::string json =
-      fmt::format(R"({{"gpu": {}, "steps": {}, "seconds": {}, "profile": {}, "replay": {}, "follows": {}}})",
-                  gpu_to_json(hardware), job.steps, job.seconds, job.profile, job.replay, job.follows);
+  const std::string json = fmt::format(
+      R"({{"gpu": {}, "steps": {}, "seconds": {}, "profile": {}, "replay": {}, "follows": {}, "watch": {}}})",
+      gpu_to_json(hardware), job.steps, job.seconds, job.profile, job.replay, job.follows, script.least_steps);
   const auto arguments = with_script({scratch.path(), json, fmt::format("{}", script.timeout_seconds)}, script);
   return trace_left_in(scratch, script, run_child({.module = "_real.runner", .arguments = arguments}));
 }
@@ -99,12 +103,24 @@ bool is_model_name(std::string_view input) {
   return input.starts_with("hf:") || input.starts_with("timm:") || input.starts_with("torchvision:");
 }
 
-Trace trace_script(const Script& script, const GpuIdentity& gpu) {  // NOLINT(misc-no-recursion): once at most
+Trace trace_script(const Script& script, const GpuIdentity& gpu) {  // NOLINT(misc-no-recursion): twice at most
   const Scratch scratch;
   const auto arguments = with_script(
       {scratch.path(), gpu_to_json(gpu), fmt::format("{}", script.timeout_seconds), settings_json(script)}, script);
   const ChildEnd end =
       script.runner ? script.runner(arguments) : run_child({.module = "_runner", .arguments = arguments});
+  if (!fs::exists(scratch.path() / "trace.json") && fs::exists(scratch.path() / "answered") && script.watches_further) {
+    Script briefly = script;
+    briefly.watches_further = false;
+    briefly.least_steps = 0;
+    briefly.look_ahead_seconds = 0;
+    Trace trace = trace_script(briefly, gpu);
+    trace.assumptions.push_back(
+        {.kind = "script",
+         .message = fmt::format("Once its step was steady, the script {}. Only its first steps count.", end.text()),
+         .warning = true});
+    return trace;
+  }
   const fs::path failure = scratch.path() / "compile-error";
   const bool failed = fs::exists(failure) && script.compile != "off";
   Script eager = script;

@@ -31,6 +31,9 @@ struct Script {
   std::function<ChildEnd(const std::vector<std::string>&)> runner;
   std::optional<World> world{};  // absent where the user named no count
   std::string compile{};         // empty to do as the script says, "off", or torch.compile's mode for its models
+  bool watches_further = true;   // than the first steady steps, on the virtual GPU
+  int least_steps = 0;           // to watch
+  std::optional<double> look_ahead_seconds{};
 };
 
 // In all of these, the script's standard output goes to standard error. They throw ScriptFailed, Interrupted or

@@ -60,11 +60,11 @@ fs::path final_target(const fs::path& path) {
 
 void refuse_compressed(std::string_view first_bytes, const fs::path& path) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 6> formats{{{"\x28\xB5\x2F\xFD", "zstd"},
-                                                                                 {"\x1F\x8B", "gzip"},
-                                                                                 {"\xFD\x37zXZ", "xz"},
-                                                                                 {"BZh", "bzip2"},
-                                                                                 {"\x04\x22\x4D\x18", "lz4"},
-                                                                                 {"PK\x03\x04", "zip"}}};
+                                                                                  {"\x1F\x8B", "gzip"},
+                                                                                  {"\xFD\x37zXZ", "xz"},
+                                                                                  {"BZh", "bzip2"},
+                                                                                  {"\x04\x22\x4D\x18", "lz4"},
+                                                                                  {"PK\x03\x04", "zip"}}};
   for (const auto& [magic, name] : formats) {
     if (first_bytes.starts_with(magic))
       throw InputError(fmt::format("{}: it is compressed with {}; unpack it first", path.string(), name));

@@ -128,6 +128,11 @@ void read_optional_parts(const JsonNode& root, const LiftedEvents& lifted, Trace
     trace.world.gpus_per_node = (*world)["gpus_per_node"].small_integer(1, trace.world.gpus);
   }
   if (const auto compiled = root.find("compiled")) trace.compiled = compiled->flag();
+  if (const auto watched = root.find("watched")) {
+    trace.watched = {.steps = read_amount((*watched)["steps"]),
+                     .may_need_more = (*watched)["may_need_more"].flag(),
+                     .largest_input = (*watched)["largest_input"].text()};
+  }
   if (const auto settings = root.find("allocator_settings")) trace.allocator_settings = settings->text();
   if (const auto history = root.find("history")) {
     trace.history = {.events = history_from_text((*history)["events"], lifted, trace),
@@ -153,10 +158,12 @@ Trace trace_from_json(std::string_view text, std::string_view origin) {
   trace.rule = root["step_rule"].named(StepRule::marker);
   trace.run_peak_bytes = read_amount(root["run_peak_bytes"]);
   trace.assumptions = root["assumptions"].list([](const JsonNode& node) {
+    const auto headline = node.find("headline");
     return Assumption{.kind = node["kind"].text(),
                       .message = node["message"].text(),
                       .location = node["location"].text(),
-                      .warning = node["warning"].flag()};
+                      .warning = node["warning"].flag(),
+                      .headline = headline ? headline->text() : ""};
   });
   trace.modules = root["modules"].list(read_string);
   trace.sync_sites = root["sync_sites"].list([](const JsonNode& node) {
@@ -167,11 +174,14 @@ Trace trace_from_json(std::string_view text, std::string_view origin) {
       root["attention_calls"].list([&](const JsonNode& node) { return tensors.read_attention(node); });
   read_optional_parts(root, lifted, trace);
   trace.steps = root["steps"].list([&](const JsonNode& node) {
+    const auto weight = node.find("weight");
     return Step{.resident_bytes = read_amount(node["resident_bytes"]),
                 .samples = read_amount(node["samples"]),
-                .events = events_from_text(node["events"], lifted, trace)};
+                .events = events_from_text(node["events"], lifted, trace),
+                .weight = weight ? weight->number(0, max_amount) : 1};
   });
   if (trace.steps.empty()) root["steps"].fail("must hold at least one step");
+  if (usual_step(trace.steps).weight == 0) root["steps"].fail("must hold a step whose weight is above 0");
   return trace;
 }
 

@@ -27,7 +27,10 @@ Json gpu_json(const GpuIdentity& gpu) {
 }
 
 Json step_json(const Step& step) {
-  return {{"resident_bytes", step.resident_bytes}, {"samples", step.samples}, {"events", events_to_text(step.events)}};
+  Json json{
+      {"resident_bytes", step.resident_bytes}, {"samples", step.samples}, {"events", events_to_text(step.events)}};
+  if (step.weight != 1) json["weight"] = step.weight;
+  return json;
 }
 
 template <class Items, class Convert>
@@ -130,6 +133,11 @@ void add_optional_parts(Json& document, const Trace& trace) {
   if (trace.world != World{})
     document["world"] = {{"gpus", trace.world.gpus}, {"gpus_per_node", trace.world.gpus_per_node}};
   if (trace.compiled) document["compiled"] = true;
+  if (trace.watched != Watched{}) {
+    document["watched"] = {{"steps", trace.watched.steps},
+                           {"may_need_more", trace.watched.may_need_more},
+                           {"largest_input", trace.watched.largest_input}};
+  }
   if (!trace.allocator_settings.empty()) document["allocator_settings"] = trace.allocator_settings;
   if (trace.history) {
     document["history"] = {{"set_up_blocks", trace.history->set_up_blocks},
@@ -145,7 +153,10 @@ int version_for(const Trace& trace) {
     return launch != nullptr && launch->graph != GraphPart::none;
   };
   const auto has_graph = [&](const Step& step) { return std::ranges::any_of(step.events, in_graph); };
-  return trace.compiled || trace.world != World{} || std::ranges::any_of(trace.steps, has_graph) ? trace_version : 1;
+  if (!are_consecutive(trace.steps) || trace.watched.may_need_more ||
+      std::ranges::any_of(trace.operators, &Operator::runs_on_host))
+    return trace_version;
+  return trace.compiled || trace.world != World{} || std::ranges::any_of(trace.steps, has_graph) ? 2 : 1;
 }
 
 }  // namespace
@@ -157,7 +168,9 @@ std::string trace_to_json(const Trace& trace) {
   Json operators = list_json(trace.operators, [&](const Operator& op) { return tensors.operator_json(op); });
   Json attention = list_json(trace.attention_calls, [&](const auto& call) { return tensors.attention_json(call); });
   const auto assumption_json = [](const Assumption& a) {
-    return Json{{"kind", a.kind}, {"message", a.message}, {"location", a.location}, {"warning", a.warning}};
+    Json json{{"kind", a.kind}, {"message", a.message}, {"location", a.location}, {"warning", a.warning}};
+    if (!a.headline.empty()) json["headline"] = a.headline;
+    return json;
   };
   const auto site_json = [](const SyncSite& site) { return Json{{"cause", site.cause}, {"location", site.location}}; };
   Json document{

@@ -4,10 +4,8 @@
 #include <cstdlib>
 #include <utility>
 
-#include "steptime/error.h"
-#include "tracer/recording/block_roles.h"
 #include "tracer/recording/memory_history.h"
-#include "tracer/recording/trace_cutter.h"
+#include "tracer/recording/own_time.h"
 
 namespace steptime {
 namespace {
@@ -24,6 +22,14 @@ std::uint64_t shape_hash(const Operator& op) {
   return std::hash<std::string>{}(key);
 }
 
+double bytes_touched(const Operator& op) {
+  double written = 0;
+  for (const TensorMeta& output : op.outputs) written += output.bytes();
+  double read = 0;
+  for (const TensorMeta* input : op.inputs()) read += input->bytes();
+  return read + written;
+}
+
 template <class T>
 int index_in(std::vector<T>& items, const T& item) {
   const auto index = std::ranges::find(items, item) - items.begin();
@@ -33,13 +39,17 @@ int index_in(std::vector<T>& items, const T& item) {
 
 }  // namespace
 
-Recorder::Recorder(GpuIdentity gpu) {
+Recorder::Recorder(GpuIdentity gpu) : clock_origin_(own_seconds()) {
   header_.gpu = std::move(gpu);
   header_.modules.emplace_back();
 }
 
+void Recorder::set_compiling(bool compiling) {
+  if (std::exchange(compiling_, compiling) != compiling) clock_origin_ += compiling ? -own_seconds() : own_seconds();
+}
+
 int Recorder::add_operator(Operator op) {
-  shape_hashes_.push_back(shape_hash(op));
+  digests_.push_back({.shapes = shape_hash(op), .bytes = bytes_touched(op)});
   header_.operators.push_back(std::move(op));
   return static_cast<int>(header_.operators.size()) - 1;
 }
@@ -61,9 +71,11 @@ void Recorder::log_launch(Launch launch) {
     graph_part_ = GraphPart::later;
   }
   log_.emplace_back(launch);
+  progress_.shapes += digests_.at(launch.op).shapes + static_cast<std::uint64_t>(launch.graph);
+  progress_.work += digests_.at(launch.op).bytes;
+  if (header_.operators[launch.op].runs_on_host()) return;
   last_stream_ = launch.stream;
   ++progress_.launches;
-  progress_.shapes += shape_hashes_.at(launch.op) + static_cast<std::uint64_t>(launch.graph);
 }
 
 void Recorder::sync(const SyncSite& site, const CallContext& context, int stream, int event) {
@@ -110,11 +122,12 @@ int Recorder::site_of(const CallContext& context) const {
 
 void Recorder::set_site(std::size_t from, int site) {
   for (std::size_t i = from; i < log_.size(); ++i) {
-    if (auto* launch = std::get_if<Launch>(&log_[i])) launch->site = site;
+    auto* launch = std::get_if<Launch>(&log_[i]);
+    if (launch != nullptr && !header_.operators[launch->op].runs_on_host()) launch->site = site;
   }
 }
 
-void Recorder::note_batch(const DataLoading& loader) {
+void Recorder::note_batch(const DataLoading& loader, std::int64_t samples) {
   auto& loaders = header_.data_loaders;
   const auto same = [&](const DataLoading& other) {
     return other.location == loader.location && other.workers == loader.workers;
@@ -122,16 +135,7 @@ void Recorder::note_batch(const DataLoading& loader) {
   const auto index = std::ranges::find_if(loaders, same) - loaders.begin();
   if (index == std::ssize(loaders)) loaders.emplace_back();
   loaders[index] = loader;
-  batches_.emplace_back(log_.size(), index);
-}
-
-std::vector<DataLoading> Recorder::loaders_between(std::size_t begin, std::size_t end, std::size_t steps) const {
-  std::vector<DataLoading> loaders = header_.data_loaders;
-  for (const auto& [position, loader] : batches_) {
-    if (position >= begin && position < end) loaders[loader].batches_per_step += 1 / static_cast<double>(steps);
-  }
-  std::erase_if(loaders, [](const DataLoading& loader) { return loader.batches_per_step == 0; });
-  return loaders;
+  batches_.push_back({.position = log_.size(), .loader = static_cast<int>(index), .samples = samples});
 }
 
 void Recorder::add_allocator_settings(std::string_view settings) {
@@ -176,6 +180,14 @@ void Recorder::enter_module(int module, std::uint64_t next_node, std::int64_t sa
   }
   module_stack_.push_back(module);
   note_current_module(next_node);
+}
+
+void Recorder::describe_input(std::int64_t samples, std::string shape, bool with_gradients) {
+  if (top_level_calls_.empty()) return;
+  TopLevelCall& call = top_level_calls_.back();
+  call.samples = samples;
+  call.input_shape = std::move(shape);
+  call.with_gradients = with_gradients;
 }
 
 void Recorder::mark_token(int token) {
@@ -226,6 +238,7 @@ int Recorder::add_attention_call(const AttentionCall& call) { return index_in(he
 
 void Recorder::assume(const Assumption& assumption) {
   if (!compiling_ || assumption.kind != "value") index_in(header_.assumptions, assumption);
+  assumed_at_.resize(header_.assumptions.size(), log_.size());
 }
 
 Progress Recorder::now() const {
@@ -260,7 +273,9 @@ bool Recorder::boundary(StepRule rule, std::uint64_t key) {
   if (capture_) return false;
   // PyTorch has a capture's warm-up steps run on a side stream.
   if (rule != StepRule::marker && header_.world.gpus == 1 && last_stream_ != 0) finder_.expect_capture();
-  finder_.add(rule, key, now());
+  Progress reached = now();
+  reached.seconds = own_seconds() - clock_origin_;
+  finder_.add(rule, key, reached);
   return finder_.settled().has_value();
 }
 
@@ -272,7 +287,10 @@ void Recorder::restart() {
   }
   batches_.clear();
   site_from_node_.clear();
+  survey_ = {};
+  trial_shares_.clear();
   progress_.launches = 0;
+  progress_.work = 0;
   start_ = now();
   finder_ = {};
   top_level_calls_.clear();
@@ -282,57 +300,6 @@ void Recorder::restart() {
   // Compiled code and captured graphs chose their attention once, and run it again.
   has_compiled_code_ = std::exchange(header_.compiled, false) || has_compiled_code_;
   if (!has_compiled_code_ && graphs_.empty()) header_.attention_calls.clear();
-}
-
-std::int64_t Recorder::samples_between(std::size_t begin, std::size_t end, bool accumulates) const {
-  const TopLevelCall* first = nullptr;
-  std::int64_t samples = 0;
-  for (const TopLevelCall& call : top_level_calls_) {
-    if (call.progress.events < begin || call.progress.events >= end || call.samples == 0) continue;
-    if (first == nullptr) first = &call;
-    if (&call == first || (accumulates && call.follows_backward && call.module == first->module))
-      samples += call.samples;
-  }
-  return samples;
-}
-
-Trace Recorder::finish(std::string source, std::string torch_version) {
-  traced_ = true;
-  std::optional<FoundSteps> found = finder_.conclude();
-  if (!found) {
-    throw InputError(progress_.launches == 0
-                         ? "no step found: nothing ran on the GPU. Move the model and its inputs there with .cuda()"
-                         : "no step found: the GPU was used, but there was no optimizer step, backward pass or module "
-                           "call. Call steptime.mark_step() at the end of each step");
-  }
-  std::vector<Assumption> notes = describe(*found);
-  if (found->edges.size() == 1) {
-    const bool began = !top_level_calls_.empty() && top_level_calls_[0].progress.launches < found->edges[0].launches;
-    found->edges.insert(found->edges.begin(), began ? top_level_calls_[0].progress : start_);
-  }
-  const std::size_t begin = found->edges.front().events;
-  const std::size_t end = found->edges.back().events;
-  assign_roles(log_, begin, end, boundaries_, labels_);
-  const std::size_t set_up_end = top_level_calls_.empty() ? start_.events : top_level_calls_[0].progress.events;
-  Trace trace = cut_trace(header_, log_, found->edges, history_before(log_, *found, boundaries_, set_up_end));
-  trace.data_loaders = loaders_between(begin, end, trace.steps.size());
-  // A captured graph replays Inductor's kernels without its wrapper.
-  trace.compiled = trace.compiled || std::ranges::any_of(trace.operators, [](const Operator& op) {
-                     return op.name.starts_with("inductor::");
-                   });
-  std::erase_if(trace.assumptions,
-                [&](const Assumption& a) { return a.kind == "compile" && !a.warning && !trace.compiled; });
-  trace.source = std::move(source);
-  trace.torch_version = std::move(torch_version);
-  trace.rule = found->rule;
-  trace.assumptions.insert(trace.assumptions.begin(), notes.begin(), notes.end());
-  for (std::size_t i = 0; i < trace.steps.size(); ++i) {
-    trace.steps[i].samples =
-        samples_between(found->edges[i].events, found->edges[i + 1].events, found->boundaries_per_step == 1);
-  }
-  // What a step's values made necessary does not carry over to the next trace.
-  std::erase_if(header_.assumptions, [](const Assumption& a) { return a.kind == "value" || a.kind == "size"; });
-  return trace;
 }
 
 }  // namespace steptime

@@ -1,8 +1,7 @@
 #include "tracer/recording/trace_cutter.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 
 #include "steptime/overloaded.h"
@@ -42,19 +41,24 @@ void order_frees(std::vector<Event>& events) {
   }
 }
 
-std::string_view what_ends_a_step(StepRule rule) {
-  switch (rule) {
-    case StepRule::forward: return "the top module's forward pass (no backward pass was seen)";
-    case StepRule::backward: return "a backward pass (no optimizer step was seen)";
-    case StepRule::optimizer: return "the optimizer's step";
-    case StepRule::marker: break;
+// The frees of older blocks, and then the allocations that last.
+std::vector<Event> net_effect(const std::deque<Event>& log, std::size_t begin, std::size_t end) {
+  std::vector<Event> events;
+  std::map<std::int64_t, Allocate> lasting;
+  for (std::size_t i = begin; i < end; ++i) {
+    if (const auto* allocation = std::get_if<Allocate>(&log[i])) {
+      lasting.emplace_hint(lasting.end(), allocation->block, *allocation);
+    } else if (const auto* release = std::get_if<Free>(&log[i]); release != nullptr && !release->empties_cache()) {
+      if (lasting.erase(release->block) == 0) events.emplace_back(*release);
+    }
   }
-  return "the point that you marked";
+  for (const auto& [block, allocation] : lasting) events.emplace_back(allocation);
+  return events;
 }
 
 }  // namespace
 
-Trace cut_trace(const Trace& header, const std::deque<Event>& log, const std::vector<Progress>& edges,
+Trace cut_trace(const Trace& header, const std::deque<Event>& log, std::span<const StepSpan> spans,
                 CondensedHistory history) {
   Trace trace;
   Renumbering operators;
@@ -68,7 +72,7 @@ Trace cut_trace(const Trace& header, const std::deque<Event>& log, const std::ve
     e.stream = streams(e.stream);
     if (e.module != Allocate::no_module) e.module = modules(e.module);
   };
-  for (std::size_t i = 0; i + 1 < edges.size(); ++i) {
+  for (std::size_t i = 0; i < spans.size(); ++i) {
     std::unordered_map<std::int64_t, std::int64_t> blocks;
     std::int64_t older_block = 0;
     const Overloaded renumber{
@@ -101,9 +105,12 @@ Trace cut_trace(const Trace& header, const std::deque<Event>& log, const std::ve
         },
     };
     Step& step = trace.steps.emplace_back();
-    step.resident_bytes = edges[i].resident_bytes;
-    step.events.assign(log.begin() + static_cast<std::ptrdiff_t>(edges[i].events),
-                       log.begin() + static_cast<std::ptrdiff_t>(edges[i + 1].events));
+    const Progress& last_end = i == 0 ? spans[0].begin : spans[i - 1].end;
+    step.resident_bytes = last_end.resident_bytes;
+    step.weight = spans[i].weight;
+    step.events = net_effect(log, last_end.events, spans[i].begin.events);
+    step.events.insert(step.events.end(), log.begin() + static_cast<std::ptrdiff_t>(spans[i].begin.events),
+                       log.begin() + static_cast<std::ptrdiff_t>(spans[i].end.events));
     order_frees(step.events);
     for (Event& event : step.events) std::visit(renumber, event);
   }
@@ -123,32 +130,7 @@ Trace cut_trace(const Trace& header, const std::deque<Event>& log, const std::ve
   trace.gpu_properties_read = header.gpu_properties_read;
   trace.run_peak_bytes = header.run_peak_bytes;
   trace.attention_calls = header.attention_calls;
-  trace.assumptions = header.assumptions;
   return trace;
-}
-
-std::vector<Assumption> describe(const FoundSteps& found) {
-  std::vector<Assumption> notes;
-  const auto note = [&](std::string message, bool warning) {
-    notes.push_back({.kind = "step", .message = std::move(message), .location = {}, .warning = warning});
-  };
-  std::string ending = fmt::format("A step ends at {}", what_ends_a_step(found.rule));
-  if (found.boundaries_per_step > 1) ending += fmt::format(", and holds {} of them", found.boundaries_per_step);
-  if (found.edges.size() == 1 && found.rule == StepRule::forward) {
-    note(ending + ". Only one was traced.", false);
-  } else if (found.edges.size() == 1) {
-    note(ending + ". Only one step ran, so one-time work such as creating optimizer state is counted in it.", true);
-  } else if (found.repeats == 0) {
-    note(fmt::format("{}. Steps differ, so the figures are the mean of {}, and memory is their highest.", ending,
-                     found.edges.size() - 1),
-         false);
-  } else {
-    note(fmt::format("{}. One steady step was taken from the {} that ran; rarer work (validation, checkpoints) is not "
-                     "counted.",
-                     ending, found.steps_run),
-         false);
-  }
-  return notes;
 }
 
 }  // namespace steptime

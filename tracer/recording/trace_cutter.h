@@ -10,12 +10,16 @@
 
 namespace steptime {
 
-// The result keeps only the table entries that its steps use, and numbers everything by first use, so that
-// equal steps give equal traces however their runs began.
-[[nodiscard]] Trace cut_trace(const Trace& header, const std::deque<Event>& log, const std::vector<Progress>& edges,
-                              CondensedHistory history);
+struct StepSpan {
+  Progress begin;
+  Progress end;
+  double weight = 1;
+};
 
-// Tells the user how the step was chosen.
-[[nodiscard]] std::vector<Assumption> describe(const FoundSteps& found);
+// The result keeps only the table entries that its steps use, and numbers everything by first use, so that
+// equal steps give equal traces however their runs began. What the log allocates and frees for good between two spans
+// opens the second.
+[[nodiscard]] Trace cut_trace(const Trace& header, const std::deque<Event>& log, std::span<const StepSpan> spans,
+                              CondensedHistory history);
 
 }  // namespace steptime

@@ -173,7 +173,7 @@ TensorMeta meta_of(const at::Tensor& tensor) {
           .place = place_of(tensor)};
 }
 
-void record_launch(const Call& call, const Signature& signature, std::span<const c10::IValue> results) {
+void record_launch(const Call& call, const Signature& signature, std::span<const c10::IValue> results, Place runs_on) {
   const Flags flags = current_flags();
   const CallContext context = call_context(call.schema().is_mutable());
   thread_local std::string key;
@@ -190,6 +190,7 @@ void record_launch(const Call& call, const Signature& signature, std::span<const
       return launch(session, known->second);
   }
   Operator op = describe(call, results, flags);
+  if (runs_on != Place::gpu) op.name.replace(0, host_prefix.size(), host_prefix);
   const SessionLock session;
   launch(session, session->operators[key] = session->recorder.add_operator(std::move(op)));
 }

@@ -82,7 +82,8 @@ struct Signature {
 [[nodiscard]] TensorMeta meta_of(const at::Tensor& tensor);
 
 // Logs the call as a launch. `results` are what it returns.
-void record_launch(const Call& call, const Signature& signature, std::span<const c10::IValue> results);
+void record_launch(const Call& call, const Signature& signature, std::span<const c10::IValue> results,
+                   Place runs_on = Place::gpu);
 
 // The same for work that is known by its tensors, such as a Triton kernel, and perhaps by some numbers.
 void record_foreign_launch(const std::string& name, const std::vector<at::Tensor>& inputs,

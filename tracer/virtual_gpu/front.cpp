@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "tracer/virtual_gpu/attention.h"
+#include "tracer/virtual_gpu/host_operators.h"
 #include "tracer/virtual_gpu/host_weights.h"
 #include "tracer/virtual_gpu/meta_device.h"
 #include "tracer/virtual_gpu/recurrent.h"
@@ -84,6 +85,20 @@ void run_python_operator(const Call& call, c10::DispatchKeySet keys, torch::jit:
   if (!outputs.empty() || call.schema().is_mutable()) record_foreign_launch(call.name(), inputs, outputs);
 }
 
+void return_in_place_of(const Call& call, Values results, torch::jit::Stack* stack) {
+  torch::jit::drop(*stack, call.arguments.size());
+  std::ranges::move(results, std::back_inserter(*stack));
+}
+
+void run_host_kernel(const Call& call, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard below(front_key);
+  Values arguments(call.arguments.begin(), call.arguments.end());  // the call takes them off the stack
+  std::optional<Values> results = skip_made_up_arithmetic(call);
+  if (!results && touches_large_host_tensor(call)) results = skip_host_initialisation(call);
+  results ? return_in_place_of(call, std::move(*results), stack) : call.op.redispatchBoxed(keys, stack);
+  record_host_operator({.op = call.op, .arguments = arguments}, std::span(*stack).last(call.schema().returns().size()));
+}
+
 void front(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, front_key);
   if (!session_is_open() || standing_aside) return op.redispatchBoxed(keys, stack);
@@ -95,6 +110,9 @@ void front(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   const bool adopted = adopt_meta_arguments(call);
   // Its body is user code like any other, so its calls come through here too.
   if (route == Route::python_operator && !adopted) return run_python_operator(call, keys, stack);
+  const HostCall on_host = adopted ? HostCall::none : host_call_of(call);
+  if (on_host == HostCall::composite) return run_watching_inside(op, keys, stack);
+  if (on_host == HostCall::kernel) return run_host_kernel(call, keys, stack);
   const bool large_on_host = touches_large_host_tensor(call);
   if (route == Route::fills_or_copies && !adopted && (large_on_host || !call.arguments[0].isTensor())) {
     return run_watching_inside(op, keys, stack);
@@ -113,8 +131,7 @@ void front(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
     if (!results && !(large_on_host && inside_host_call)) return op.redispatchBoxed(keys, stack);
   }
   if (!results) return op.redispatchBoxed(keys, stack);  // a part of a large copy, still watched
-  torch::jit::drop(*stack, call.arguments.size());
-  std::ranges::move(*results, std::back_inserter(*stack));
+  return_in_place_of(call, std::move(*results), stack);
 }
 
 }  // namespace

@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <set>
 #include <unordered_map>
 
+#include "tracer/virtual_gpu/allocator.h"
 #include "tracer/virtual_gpu/session.h"
 
 namespace steptime::vgpu {
@@ -35,9 +37,11 @@ bool is_large_on_host(const at::Tensor& tensor) {
 
 // Not memory shared with numpy, a file or another process.
 bool owns_whole_storage(const at::Tensor& tensor) {
-  return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes() &&
-         tensor.storage().allocator() == c10::GetCPUAllocator() &&
-         tensor.storage().data_ptr().get_deleter() == c10::GetCPUAllocator()->raw_deleter();
+  const c10::Storage& storage = tensor.storage();
+  const bool is_own = storage.allocator() == c10::GetCPUAllocator()
+                          ? storage.data_ptr().get_deleter() == c10::GetCPUAllocator()->raw_deleter()
+                          : is_pinned_address(storage.data());
+  return is_own && tensor.is_non_overlapping_and_dense() && tensor.nbytes() == storage.nbytes();
 }
 
 bool is_hollow(const at::Tensor& tensor) {
@@ -108,6 +112,35 @@ std::optional<Values> skip_host_initialisation(const Call& call) {
   if (random || name == "aten::zero_" || is_arithmetic_on_itself(call)) return Values{self};
   set_hollow(self, false);  // it is about to hold real data
   return std::nullopt;
+}
+
+std::optional<Values> skip_made_up_arithmetic(const Call& call) {
+  static const std::set<std::string_view> keep_the_layout{"aten::sqrt", "aten::rsqrt", "aten::reciprocal",
+                                                          "aten::neg",  "aten::pow",   "aten::add",
+                                                          "aten::sub",  "aten::mul",   "aten::div"};
+  const bool in_optimizer = SessionLock()->recorder.in_optimizer();
+  if (in_optimizer && call.name().starts_with("aten::_fused_") && call.schema().returns().empty()) return Values{};
+  if (!touches_large_host_tensor(call)) return std::nullopt;
+  const at::Tensor& self = call.arguments[0].toTensor();
+  bool needs_gradient = false;
+  bool reads_made_up = false;
+  bool are_alike = true;
+  for_each_tensor(call.arguments, [&](const at::Tensor& tensor) {
+    needs_gradient = needs_gradient || (tensor.requires_grad() && c10::GradMode::is_enabled());
+    reads_made_up = reads_made_up || (!tensor.is_same(self) && is_hollow(tensor));
+    are_alike = are_alike && (tensor.dim() == 0 || (tensor.sizes() == self.sizes() && tensor.dtype() == self.dtype()));
+  });
+  if (needs_gradient || !self.is_floating_point() || !(in_optimizer || reads_made_up)) return std::nullopt;
+  if (in_optimizer && call.name() == "aten::zero_" && owns_whole_storage(self)) return Values{made_hollow(self)};
+  if (call.writes(0)) return call.op.hasTag(at::Tag::pointwise) ? std::optional(Values{self}) : std::nullopt;
+  if (!in_optimizer || !are_alike || call.schema().is_mutable() || !keep_the_layout.contains(call.name()))
+    return std::nullopt;
+  return Values{made_hollow(at::empty_like(self))};
+}
+
+void leave_unfilled(const at::Tensor& host) {
+  zero_without_touching(host);
+  if (host.is_floating_point() && is_large_on_host(host) && owns_whole_storage(host)) set_hollow(host, true);
 }
 
 void zero_without_touching(const at::Tensor& host) {

@@ -14,6 +14,13 @@ void reset_host_weights();
 // The results where the call's work can be left undone; else nothing.
 [[nodiscard]] std::optional<Values> skip_host_initialisation(const Call& call);
 
+// Likewise for an update from gradients that came from the virtual GPU. It leaves its tensors as they are, so that an
+// offloaded optimizer takes neither this machine's time nor its memory.
+[[nodiscard]] std::optional<Values> skip_made_up_arithmetic(const Call& call);
+
+// For a host tensor whose values are made up: it reads as zeros, and its copies are left unfilled too.
+void leave_unfilled(const at::Tensor& host);
+
 // Zeroes a host tensor, giving whole pages back to the system where it can.
 void zero_without_touching(const at::Tensor& host);
 

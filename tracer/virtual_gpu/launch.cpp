@@ -1,5 +1,6 @@
 #include <set>
 
+#include "tracer/virtual_gpu/generator.h"
 #include "tracer/virtual_gpu/kernels.h"
 #include "tracer/virtual_gpu/layouts.h"
 #include "tracer/virtual_gpu/values.h"
@@ -29,6 +30,7 @@ Values launch(const Call& call) {
   const Signature signature(call);
   Values results = make_results(call, signature);
   update_values(call, results);
+  advance_generator(call, results);
   record_launch(call, signature, results);
   return results;
 }

@@ -6,8 +6,8 @@
 #include <unordered_map>
 
 #include "tracer/virtual_gpu/allocator.h"
+#include "tracer/virtual_gpu/generator.h"
 #include "tracer/virtual_gpu/host_weights.h"
-#include "tracer/virtual_gpu/runtime.h"
 #include "tracer/virtual_gpu/shape_rules.h"
 
 namespace steptime::vgpu {

@@ -4,6 +4,7 @@
 
 #include "tracer/virtual_gpu/attention.h"
 #include "tracer/virtual_gpu/front.h"
+#include "tracer/virtual_gpu/generator.h"
 #include "tracer/virtual_gpu/host_weights.h"
 #include "tracer/virtual_gpu/meta_device.h"
 #include "tracer/virtual_gpu/process_group.h"

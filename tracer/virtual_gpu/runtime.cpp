@@ -1,11 +1,11 @@
 #include "tracer/virtual_gpu/runtime.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "steptime/error.h"
 #include "tracer/virtual_gpu/allocator.h"
+#include "tracer/virtual_gpu/generator.h"
 #include "tracer/virtual_gpu/session.h"
 
 namespace steptime::vgpu {
@@ -85,32 +85,6 @@ class VirtualGuard final : public c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   static int& number_of(void* event) { return *static_cast<int*>(event); }
 };
 
-class VirtualGenerator final : public c10::GeneratorImpl {
- public:
-  explicit VirtualGenerator(at::Generator host = at::detail::createCPUGenerator())
-      : c10::GeneratorImpl(gpu_device, c10::DispatchKeySet(c10::DispatchKey::CUDA)), host_(std::move(host)) {}
-
-  [[nodiscard]] const at::Generator& host() const { return host_; }
-  void set_current_seed(std::uint64_t seed) override { host_.set_current_seed(seed); }
-  [[nodiscard]] std::uint64_t current_seed() const override { return host_.current_seed(); }
-  std::uint64_t seed() override { return host_.seed(); }
-  void set_offset(std::uint64_t offset) override { offset_ = offset; }
-  [[nodiscard]] std::uint64_t get_offset() const override { return offset_; }
-  [[nodiscard]] c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    return host_.unsafeGetGeneratorImpl()->get_state();
-  }
-  void set_state(const c10::TensorImpl& state) override {
-    // A state saved on a real GPU has another size, and means nothing to the host's generator.
-    if (state.numel() == get_state()->numel()) host_.unsafeGetGeneratorImpl()->set_state(state);
-  }
-
- private:
-  [[nodiscard]] VirtualGenerator* clone_impl() const override { return new VirtualGenerator(host_.clone()); }
-
-  at::Generator host_;
-  std::uint64_t offset_ = 0;
-};
-
 bool torch_is_built_for_cuda = false;
 
 // Claims a recent cuDNN, so that LibTorch picks the operators that it would on a GPU.
@@ -140,7 +114,7 @@ struct VirtualHooks final : at::CUDAHooksInterface {
     return default_gpu_generator();
   }
   [[nodiscard]] at::Generator getNewGenerator(c10::DeviceIndex /*device*/) const override {
-    return at::make_generator<VirtualGenerator>();
+    return new_gpu_generator();
   }
 
   [[nodiscard]] c10::Allocator* getCUDADeviceAllocator() const override { return gpu_allocator(); }
@@ -183,18 +157,6 @@ void install_runtime() {
   c10::impl::device_guard_impl_registry.at(static_cast<std::size_t>(c10::kCUDA)).store(new VirtualGuard);
   c10::SetAllocator(c10::kCUDA, gpu_allocator(), std::numeric_limits<std::uint8_t>::max());
   at::globalContext().lazyInitDevice(c10::kCUDA);
-}
-
-at::Generator& default_gpu_generator() {
-  static auto* generator = new at::Generator(at::make_generator<VirtualGenerator>());
-  return *generator;
-}
-
-at::Generator host_generator_for(const std::optional<at::Generator>& generator) {
-  const at::Generator& chosen = generator && generator->defined() ? *generator : default_gpu_generator();
-  TORCH_CHECK(chosen.device().is_cuda(), "Expected a 'cuda' device type for generator but found '",
-              chosen.device().type(), "'");
-  return chosen.get<VirtualGenerator>()->host();
 }
 
 }  // namespace steptime::vgpu

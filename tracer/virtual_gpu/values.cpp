@@ -262,7 +262,7 @@ void read_values(const at::Tensor& tensor, const at::Tensor& host) {
   } else {
     const bool large = host.nbytes() > (std::size_t{1} << 20U);
     const int value = large ? 0 : plausible_value(tensor);
-    value == 0 ? zero_without_touching(host) : void(host.fill_(value));
+    value == 0 ? leave_unfilled(host) : void(host.fill_(value));
     assume("value", c10::str("The values read here depend on weights or data, and are taken as ", value, "."),
            location);
   }

@@ -18,8 +18,8 @@ constexpr std::size_t bound_count = 5;
 [[nodiscard]] std::string_view name_of(Bound bound);
 
 // Kernels share the SMs; each direction of the host link has a copy engine of its own. Collectives share the links
-// to the other GPUs.
-enum class Engine : std::uint8_t { compute, host_to_device, device_to_host, links };
+// to the other GPUs. The host runs operators on its own tensors, and launches nothing meanwhile.
+enum class Engine : std::uint8_t { compute, host_to_device, device_to_host, links, host };
 
 struct KernelCost {
   Seconds compute{};

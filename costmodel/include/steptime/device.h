@@ -24,9 +24,11 @@ struct Calibration {
   PerSecond<Bytes> cache_bandwidth;   // likewise, within the last cache
   PerSecond<Bytes> pinned_link;       // host to device
   PerSecond<Bytes> pageable_link;
-  Seconds smallest_kernel{};  // from one tiny kernel's start to the next one's, both already queued
-  Seconds host_call{};        // a view, called from Python
-  Seconds host_launch{};      // an operator with one kernel, called from Python, with autograd
+  Seconds smallest_kernel{};       // from one tiny kernel's start to the next one's, both already queued
+  Seconds host_call{};             // a view, called from Python
+  Seconds host_launch{};           // an operator with one kernel, called from Python, with autograd
+  PerSecond<Bytes> host_memory{};  // as memory_bandwidth, for the host's own tensors on all of torch's threads
+  PerSecond<Flops> host_matmul{};  // likewise, in float32
 
   bool operator==(const Calibration&) const = default;
 };

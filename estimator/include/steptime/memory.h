@@ -42,10 +42,14 @@ struct OutOfMemory {
   bool fits_if_expandable = false;   // with expandable_segments:True
 };
 
+enum class Verdict : std::uint8_t { fits, uncertain, does_not_fit };
+
+[[nodiscard]] std::string_view name_of(Verdict verdict);
+
 // Where the run does not fit, the peaks are those on a GPU with unlimited memory.
 struct MemoryUse {
   bool known = false;                     // a profiler file may say nothing of memory; the rest is then 0 and false
-  std::int64_t peak_allocated_bytes = 0;  // in the steady step
+  std::int64_t peak_allocated_bytes = 0;  // in the steady step; in the whole run, where that fails before it
   std::int64_t peak_reserved_bytes = 0;   // over the whole run
   std::int64_t run_peak_bytes = 0;        // allocated, over the whole run
   std::int64_t growth_bytes = 0;          // what each step leaves allocated
@@ -56,6 +60,10 @@ struct MemoryUse {
   BytesByRole split{};                // of peak_allocated_bytes
   std::vector<ModuleMemory> modules;  // likewise; largest first
   std::optional<OutOfMemory> failure;
+  bool may_need_more = false;  // in steps that were not traced
+  double batch_room = 0;       // how many times the largest traced batch would still fit; 0 where unknown
+
+  [[nodiscard]] Verdict verdict() const;  // where `known`
 };
 
 // Throws InputError where the trace's allocations and frees do not add up.
@@ -68,7 +76,7 @@ struct MemoryPoint {
   std::int64_t reserved_bytes = 0;
 };
 
-// One point for each launch of the trace's first step. Empty where memory is unknown.
+// One point for each launch of the trace's usual step. Empty where memory is unknown.
 [[nodiscard]] std::vector<MemoryPoint> memory_profile(const Trace& trace, const GpuIdentity& gpu);
 
 [[nodiscard]] std::vector<Assumption> memory_caveats(const MemoryUse& memory, const Trace& trace);

@@ -32,6 +32,9 @@ struct Pricing {
 // How often each of Trace::operators runs in a step, on average.
 [[nodiscard]] std::vector<double> calls_by_operator(const Trace& trace);
 
+// On one replica. 0 where unknown.
+[[nodiscard]] double mean_samples(const Trace& trace);
+
 // The mean time of the trace's steps.
 [[nodiscard]] Seconds step_time(const Trace& trace, const Pricing& pricing);
 

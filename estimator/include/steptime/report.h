@@ -89,6 +89,8 @@ struct Result {
   std::optional<Communication> communication;
   bool compiled = false;
   std::optional<EagerStep> eager;  // where it was asked for
+  Seconds host_operators{};        // on the host's own large tensors; a part of `host`
+  std::int64_t steps_watched = 0;  // 0 where unknown
 };
 
 struct Refusal {
@@ -134,6 +136,9 @@ void require_a_result(const Report& report);
 
 // `gpus` is a comma-separated list of names or device files; empty for the trace's own GPU.
 [[nodiscard]] Report estimate(const Trace& trace, std::string_view gpus = {}, const EstimateOptions& options = {});
+
+// A few words for each warning that could change the verdict, or the time by much.
+[[nodiscard]] std::vector<std::string> headlines_of(const Result& result);
 
 [[nodiscard]] std::string report_to_json(const Report& report);
 [[nodiscard]] std::string report_to_text(const Report& report);

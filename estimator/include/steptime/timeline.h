@@ -68,7 +68,7 @@ struct Schedule {
   Seconds step{};
 };
 
-// The trace's first step in detail, in the steady state.
+// The trace's usual step in detail, in the steady state.
 [[nodiscard]] Schedule schedule(const Trace& trace, std::span<const OperatorCost> costs, const HostModel& host);
 
 // One timing for each of the trace's steps, once they follow one another in a steady state.

@@ -6,7 +6,7 @@ Every use of their private names is in inductor.py.
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Compiler:
         self._has_hooks = False
         self._compiled: dict[int, Callable[..., Any] | None] = {}
         self.on_progress: Callable[[], None] = lambda: None
+        self.at_work = 0  # compilations under way
 
     @property
     def compiles_models(self) -> bool:
@@ -104,9 +105,15 @@ class Compiler:
         except (AttributeError, ImportError) as error:
             self._run_eagerly(f"steptime cannot follow torch.compile in torch {torch.__version__} ({error})")
 
-    def _compiling(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
         if not self._has_hooks:
             self._has_hooks = True
             self._patches.callback(torch.compiler.reset)  # or a later run on a real GPU would call the stand-ins
             inductor.stand_in_for_triton(self._patches)
-        return inductor.apart_from_the_step(self._gpu, self.on_progress)
+        self.at_work += 1
+        try:
+            with inductor.apart_from_the_step(self._gpu, self.on_progress):
+                yield
+        finally:
+            self.at_work -= 1

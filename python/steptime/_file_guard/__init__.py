@@ -63,3 +63,6 @@ class FileGuard:
         self._withheld = scratch.withheld()
         self._scratch = None
         scratch.remove()
+
+    def seal(self) -> None:
+        pass

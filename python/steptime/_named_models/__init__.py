@@ -13,7 +13,6 @@ from .workload import Options, Workload
 
 __all__ = ["Options", "build_step", "run_named_model"]
 
-MOST_STEPS = 100
 AUTOCAST = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}
 OPTIMIZERS: dict[str, Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer | None]] = {
     "adamw": torch.optim.AdamW,
@@ -122,5 +121,5 @@ def run_named_model(argv: list[str]) -> None:
     step = build_step(argv[0], options)
     if options.mode == "generate":
         return step()  # it has no warm-up, and is long
-    for _ in range(MOST_STEPS):
+    while True:
         step()

@@ -10,7 +10,7 @@ import torch
 
 from .._file_guard import FileGuard
 from .._patches import Patches
-from .._runner import ScriptRun
+from .._script_run import ScriptRun
 from .cuda_on_cpu import put_cuda_on_cpu
 
 DONE, LEAVING = "steptime/done", "steptime/leaving"  # keys in the process group's store

@@ -21,14 +21,14 @@ from .._file_guard import FileGuard
 from .._imports import when_imported
 from .._patches import Patches
 from .._results import Trace
-from .._runner import ScriptRun
+from .._script_run import ScriptRun
 from .._session import Session
 from .._stand_ins import install_stand_ins
 from . import library
 from .clocks import Clock, CpuClock, GpuClock
 from .cuda_on_cpu import put_cuda_on_cpu
 from .ranks import dismiss_followers, world_size
-from .step_marks import StepMarks, found_pattern
+from .step_marks import StepMarks
 
 SPARE_STEPS = 4  # before those that count, while the clocks rise
 FEWEST_STEPS = 4  # when time runs out; the first does not count
@@ -38,7 +38,8 @@ PATHS_NAMED = 5
 
 class RealRun(ScriptRun):
     """`job` has the device ("gpu"), the "steps" to time (0 to record alone), the "seconds" after which fewer will do
-    (0 for never), whether to "profile" one more, and whether the input is a trace to "replay"."""
+    (0 for never), the steps to "watch" first, whether to "profile" one more, and whether the input is a trace to
+    "replay"."""
 
     def __init__(self, scratch: Path, job: dict[str, Any], timeout: float, argv: list[str]) -> None:
         self._job = job
@@ -68,6 +69,7 @@ class RealRun(ScriptRun):
         else:
             patches.set(torch, "compile", self._noting_use(torch.compile))
         checked(library.begin_observing(encode(json.dumps(self._job["gpu"]))))
+        _tracer.watch(False, self._job["watch"])
         self._hooks.install(patches)
         when_imported(patches, "transformers.generation.utils", self._make_generation_one_pass)
         patches.enter_context(self._files)
@@ -184,7 +186,7 @@ class RealRun(ScriptRun):
         return json.dumps(document)
 
     def _write_measurement(self) -> None:
-        pattern = found_pattern()
+        pattern = self._hooks.found_pattern()
         if pattern is None or self._job["steps"] == 0:
             return
         recorded, later = self._hooks.steps(pattern)

@@ -34,19 +34,6 @@ class Mark(NamedTuple):
     time: Any
 
 
-def found_pattern() -> Pattern | None:
-    figures = (ctypes.c_int64 * 3)()
-    return Pattern(StepRule(figures[0]), figures[1], figures[2]) if library.found_steps(figures) else None
-
-
-def _first_dimension(inputs: Any) -> int:
-    if isinstance(inputs, torch.Tensor):
-        return inputs.shape[0] if inputs.dim() > 0 and not inputs.is_nested else 0
-    if hasattr(inputs, "values"):
-        inputs = list(inputs.values())
-    return next(filter(None, map(_first_dimension, inputs[:8])), 0) if isinstance(inputs, list | tuple) else 0
-
-
 class StepMarks(StepHooks):
     """Until stop_recording(), these are the tracer's hooks as well. After it, `on_step` is called as each step ends."""
 
@@ -62,10 +49,15 @@ class StepMarks(StepHooks):
     def stop_recording(self) -> None:
         """Call it at the boundary that settled the steps."""
         library.stop_observing()
-        self._pattern = found_pattern()
+        self._pattern = self.found_pattern()
 
-    def samples_in(self, module: torch.nn.Module, inputs: Any) -> int:
-        return _first_dimension(inputs) if next(module.parameters(), None) is not None else 0  # not for a transform
+    def found_pattern(self) -> Pattern | None:
+        figures = (ctypes.c_int64 * 3)()
+        if not library.found_steps(figures):
+            return None
+        rule, begin, end = figures
+        period = sum(mark.counts and mark.rule == rule and begin < mark.launches <= end for mark in self._marks)
+        return Pattern(StepRule(rule), period, end)
 
     def boundary(self, rule: StepRule, key: int) -> None:
         if os.getpid() != self._process:

@@ -86,6 +86,9 @@ struct DeclaredWork {
   bool operator==(const DeclaredWork&) const = default;
 };
 
+// Stands in place of "aten::" in the name of an operator that the host runs on its own tensors.
+constexpr std::string_view host_prefix = "host::";
+
 struct Operator {
   std::string name;      // "aten::add_"
   std::string overload;  // "Tensor"
@@ -111,6 +114,8 @@ struct Operator {
 
   // Every tensor among the arguments, lists included.
   [[nodiscard]] std::vector<const TensorMeta*> inputs() const;
+
+  [[nodiscard]] bool runs_on_host() const { return name.starts_with(host_prefix); }
 
   bool operator==(const Operator&) const = default;
 };

@@ -33,6 +33,14 @@ struct BlockLabel {
   int module = Allocate::no_module;
 };
 
+// What a look through the DataLoaders that feed the steps found.
+struct LoaderSurvey {
+  std::int64_t batches = 0;  // served or looked at; 0 where there was no look
+  bool sizes_differ = false;
+  bool complete = false;        // it went through a whole epoch
+  bool largest_traced = false;  // a step ran on the largest of them
+};
+
 class Recorder {
  public:
   explicit Recorder(GpuIdentity gpu);
@@ -42,7 +50,7 @@ class Recorder {
   void set_world(World world) { header_.world = world; }
   void note_compiled_code(bool runs) { header_.compiled = runs; }
   // What the compiler itself runs is no part of any step. Memory is still counted.
-  void set_compiling(bool compiling) { compiling_ = compiling; }
+  void set_compiling(bool compiling);
 
   // The launches between these two count as one CUDA graph's.
   void enter_graph() { graph_part_ = GraphPart::first; }
@@ -72,7 +80,12 @@ class Recorder {
   // Says that attention ran unfused from `position` in the log until now, and made these autograd nodes.
   void note_math_attention(const LaunchSite& site, std::size_t position, std::uint64_t first_node,
                            std::uint64_t next_node);
-  void note_batch(const DataLoading& loader);
+  // `samples` is 0 where unknown.
+  void note_batch(const DataLoading& loader, std::int64_t samples = 0);
+  void note_survey(const LoaderSurvey& survey) { survey_ = survey; }
+  // Says that the step just ended, after the steps were settled, stands for batches that were only looked at: `share`
+  // of them for each that was served.
+  void note_trial_step(double share) { trial_shares_[finder_.later_edges().size()] = share; }
   [[nodiscard]] std::size_t position() const { return log_.size(); }
 
   void mark_token(int token);
@@ -97,6 +110,8 @@ class Recorder {
   // `samples` is the batch size of a top-level call, 0 if unknown, or `recomputed` during backward.
   static constexpr std::int64_t recomputed = -1;
   void enter_module(int module, std::uint64_t next_node, std::int64_t samples);
+  // Says what the latest top-level call turned out to work on.
+  void describe_input(std::int64_t samples, std::string shape, bool with_gradients);
   void leave_module(std::uint64_t next_node);
   [[nodiscard]] bool in_module() const { return !module_stack_.empty(); }
 
@@ -106,11 +121,14 @@ class Recorder {
 
   [[nodiscard]] StepFinder& finder() { return finder_; }
   void begin_optimizer(std::optional<LaunchSite> site = std::nullopt);
+  [[nodiscard]] bool in_optimizer() const { return optimizer_start_.has_value(); }
   // True once the steps are settled.
   bool boundary(StepRule rule, std::uint64_t key);
 
   // Starts looking for steps anew. What came before is their set-up, unless a trace was made of it.
   void restart();
+  // For a run that is measured: its trace is to hold its last steps as they came, whatever the earlier ones did.
+  void keep_last_steps() { keeps_last_steps_ = true; }
   // Throws InputError where the run had no step.
   [[nodiscard]] Trace finish(std::string source, std::string torch_version);
 
@@ -120,6 +138,19 @@ class Recorder {
     int module;
     std::int64_t samples;
     bool follows_backward;
+    bool with_gradients = true;
+    std::string input_shape{};
+  };
+
+  struct Batch {
+    std::size_t position;
+    int loader;
+    std::int64_t samples;
+  };
+
+  struct OperatorDigest {
+    std::uint64_t shapes;
+    double bytes;
   };
 
   struct Capture {
@@ -140,16 +171,23 @@ class Recorder {
   void set_site(std::size_t from, int site);
   [[nodiscard]] std::vector<DataLoading> loaders_between(std::size_t begin, std::size_t end, std::size_t steps) const;
   void note_current_module(std::uint64_t next_node);
+  [[nodiscard]] std::span<const TopLevelCall> calls_between(std::size_t begin, std::size_t end) const;
   [[nodiscard]] std::int64_t samples_between(std::size_t begin, std::size_t end, bool accumulates) const;
+  [[nodiscard]] std::int64_t loaded_samples(std::span<const Progress> edges, bool accumulates) const;
+  [[nodiscard]] std::string input_between(std::size_t begin, std::size_t end) const;
+  [[nodiscard]] std::vector<Assumption> assumptions_before(std::size_t position) const;
 
-  Trace header_;  // its tables cover the whole run
-  std::vector<std::uint64_t> shape_hashes_;
+  Trace header_;                         // its tables cover the whole run
+  std::vector<std::size_t> assumed_at_;  // for each of its assumptions, a position in the log
+  std::vector<OperatorDigest> digests_;
   std::deque<Event> log_;
   Progress start_;
   Progress progress_;
   StepFinder finder_;
   int host_calls_ = 0;
+  double clock_origin_ = 0;  // moves on by the time that compiling takes
   bool compiling_ = false;
+  bool keeps_last_steps_ = false;
   bool has_compiled_code_ = false;  // from before the last restart
 
   GraphPart graph_part_ = GraphPart::none;  // of the next launch
@@ -165,7 +203,9 @@ class Recorder {
 
   std::map<std::uint64_t, int> site_from_node_;
   std::optional<LaunchSite> optimizer_site_;
-  std::vector<std::pair<std::size_t, int>> batches_;  // the position of each, and its loader
+  std::vector<Batch> batches_;
+  LoaderSurvey survey_;
+  std::map<std::size_t, double> trial_shares_;  // by the count of later steps
 
   std::vector<int> module_stack_;
   std::map<std::uint64_t, int> module_from_node_;

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -106,9 +107,17 @@ struct Step {
   std::int64_t resident_bytes = 0;  // allocated when the step begins
   std::int64_t samples = 0;         // 0 where unknown
   std::vector<Event> events;        // in the host's order
+  double weight = 1;                // how many of the run's steps it stands for; 0 where only its memory counts
 
   bool operator==(const Step&) const = default;
 };
+
+// Each step's part in a mean. They add up to 1.
+[[nodiscard]] std::vector<double> shares_of(std::span<const Step> steps);
+// The first of those with the most weight.
+[[nodiscard]] const Step& usual_step(std::span<const Step> steps);
+// Steps with one weight followed one another in the run. Others were picked from it.
+[[nodiscard]] bool are_consecutive(std::span<const Step> steps);
 
 struct SyncSite {
   std::string cause;
@@ -154,7 +163,8 @@ struct Assumption {
   std::string kind;  // docs/report.md lists the kinds
   std::string message;
   std::string location;
-  bool warning = false;  // the answer may be far off, or the run did not do what it seemed to
+  bool warning = false;    // the answer may be far off, or the run did not do what it seemed to
+  std::string headline{};  // a few words for a warning, beside the answer; empty for those of its kind
 
   bool operator==(const Assumption&) const = default;
 };
@@ -169,6 +179,15 @@ struct World {
   bool operator==(const World&) const = default;
 };
 
+// How much of the run lies behind a trace.
+struct Watched {
+  std::int64_t steps = 0;      // 0 where unknown
+  bool may_need_more = false;  // memory, in steps that were not seen
+  std::string largest_input;   // its shape, as in "4 x 512"; empty where unknown
+
+  bool operator==(const Watched&) const = default;
+};
+
 struct Trace {
   std::string source;  // the script and its arguments
   std::string torch_version;
@@ -180,7 +199,7 @@ struct Trace {
   std::vector<std::string> modules;  // the empty name stands for code outside any module
   std::vector<SyncSite> sync_sites;
   std::vector<AttentionCall> attention_calls;
-  std::vector<Step> steps;  // one where the run became steady; several consecutive ones where steps differ
+  std::vector<Step> steps;  // one where the run became steady; several where steps differ, in the run's order
   std::vector<Assumption> assumptions;
   // Only the virtual GPU knows the rest.
   std::vector<LaunchSite> launch_sites;
@@ -189,6 +208,7 @@ struct Trace {
   std::vector<DataLoading> data_loaders;
   World world{};
   bool compiled = false;  // code that Inductor generated ran
+  Watched watched{};
 
   bool operator==(const Trace&) const = default;
 };

@@ -1,0 +1,201 @@
+"""Runs a script in this process until it is told to stop, and leaves the outcome as one file in a scratch folder:
+trace.json, input-error, script-error or compile-error."""
+
+import abc
+import atexit
+import errno
+import faulthandler
+import multiprocessing
+import os
+import sys
+import threading
+import time
+import traceback
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from . import _core
+from ._core import InputError, encode
+
+if TYPE_CHECKING:
+    from ._file_guard import FileGuard
+
+MOST_UPDATES_WITHOUT_GPU = 20
+GRACE_SECONDS = 10
+
+
+class StopScript(BaseException):
+    """Unwinds the script once its step is steady, so that its files are closed as usual."""
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def is_out_of_host_memory(error: BaseException) -> bool:
+    signs = "DefaultCPUAllocator: can't allocate", "std::bad_alloc", os.strerror(errno.ENOMEM)
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in signs)
+    )
+
+
+def _print_traceback(error: BaseException) -> None:
+    """As Python would, without steptime's own frames."""
+    own_folder = os.path.dirname(os.path.abspath(__file__)) + os.sep
+    report = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = report
+    while link is not None:
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(own_folder)]
+        link = link.__cause__ or link.__context__
+    print(*report.format(), sep="", end="", file=sys.stderr)
+
+
+class ScriptRun(abc.ABC):
+    """Runs a script until it is told to stop, and ends the process with the outcome in `scratch`."""
+
+    def __init__(self, scratch: Path, timeout: float, argv: list[str], files: "FileGuard") -> None:
+        self._scratch, self._timeout, self._argv, self._files = scratch, timeout, argv, files
+        self._process = os.getpid()
+        self._stopping = False
+        self._finishing = False
+        self._launches = 0
+        self._last_progress = time.monotonic()
+        self._ending = threading.Lock()
+
+    @abc.abstractmethod
+    def _open(self) -> None:
+        """Prepares torch for the script, and puts up the guard over files."""
+
+    @abc.abstractmethod
+    def _trace_json(self) -> str: ...
+
+    def run(self) -> NoReturn:
+        faulthandler.enable(all_threads=False)
+        self._open()
+        if self._timeout > 0:
+            threading.Thread(target=self._watch, daemon=True).start()
+        try:
+            self._execute()
+        except BaseException as error:
+            if os.getpid() != self._process:
+                raise
+            if not self._stopping:
+                self._on_error(error)
+        self._succeed()
+
+    def _names_a_model(self) -> bool:
+        return self._argv[0].startswith(("hf:", "timm:", "torchvision:"))
+
+    def _execute(self) -> None:
+        from . import _tracer
+
+        if self._names_a_model():
+            from ._named_models import run_named_model
+
+            return run_named_model(self._argv)
+        path = os.path.abspath(self._argv[0])
+        code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+        # A script may validate before it trains, or mark only every few updates.
+        names = set(_names_in(code))
+        if "mark_step" in names:
+            _tracer.expect(_tracer.StepRule.MARKER)
+        elif names & {"optim", "Trainer"}:
+            _tracer.expect(_tracer.StepRule.OPTIMIZER)
+        elif "backward" in names:
+            _tracer.expect(_tracer.StepRule.BACKWARD)
+        if names & {"CUDAGraph", "make_graphed_callables"}:
+            _tracer.expect_capture()
+        _tracer.assume("files", "The script really ran, but torch.save and the like wrote nothing lasting.")
+        main = types.ModuleType("__main__")
+        main.__file__ = path
+        sys.modules["__main__"] = main
+        sys.argv = list(self._argv)
+        sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+        exec(code, main.__dict__)
+
+    def _note_progress(self) -> None:
+        self._last_progress = time.monotonic()
+
+    def _stop_if(self, settled: bool, updates: int) -> None:
+        from . import _tracer
+
+        if (launches := _tracer.launches()) != self._launches:
+            self._launches, self._last_progress = launches, time.monotonic()
+        trains_on_the_cpu = launches == 0 and updates >= MOST_UPDATES_WITHOUT_GPU
+        if settled or trains_on_the_cpu:
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._finishing:  # an exit handler of the script's is running a model
+            return
+        if self._stopping or threading.current_thread() is not threading.main_thread():
+            self._succeed()  # the script caught the exception and went on, or cannot be unwound from here
+        self._stopping = True
+        raise StopScript
+
+    def _on_error(self, error: BaseException) -> None:
+        script = self._argv[0]
+        if isinstance(error, InputError):
+            self._end("input-error", str(error))
+        if is_out_of_host_memory(error):
+            _print_traceback(error)
+            self._end("input-error", f"this machine ran out of memory while running {script}; the GPU is not the cause")
+        if isinstance(error, KeyboardInterrupt):
+            self._end("script-error", "interrupted")
+        if not isinstance(error, SystemExit):
+            _print_traceback(error)
+            self._end("script-error", f"{script} raised {type(error).__name__} before its step was steady")
+        if error.code not in (None, 0):
+            outcome = f"status {error.code}" if isinstance(error.code, int) else f"the message: {error.code}"
+            self._end("script-error", f"{script} exited with {outcome}")
+
+    def _watch(self) -> None:
+        while (left := self._last_progress + self._timeout - time.monotonic()) > 0:
+            # Native code that holds Python's lock keeps this thread from waking; that timer needs no lock.
+            faulthandler.dump_traceback_later(min(left, 60) + self._timeout + GRACE_SECONDS, exit=True)
+            time.sleep(min(left, 60))
+        if self._stopping:
+            self._succeed()
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        stack = [entry for entry in traceback.extract_stack(frame) if entry.filename not in (__file__, "<string>")]
+        print(
+            "The script was at (most recent call last):\n",
+            *traceback.format_list(stack),
+            sep="",
+            end="",
+            file=sys.stderr,
+        )
+        self._end(
+            "script-error",
+            f"{self._argv[0]} reached no step in {self._timeout:g} s, and was stopped; --timeout changes the limit",
+        )
+
+    def _succeed(self) -> NoReturn:
+        self._stopping = self._finishing = True
+        if threading.current_thread() is threading.main_thread():
+            atexit._run_exitfuncs()  # under the guard, and before the report lists what it withheld
+        try:
+            self._end("trace.json", self._trace_json())
+        except InputError as error:
+            self._end("input-error", f"{self._argv[0]}: {error}")
+
+    def _write(self, name: str, text: str) -> None:
+        _core.write_file(os.fsencode(self._scratch / name), encode(text))
+
+    def _end(self, outcome: str, text: str) -> NoReturn:
+        """Ends the process with the guard still up: the script's other threads may be saving."""
+        self._ending.acquire()
+        self._write(outcome, text)
+        try:
+            for child in multiprocessing.active_children():
+                child.kill()
+            self._files.remove_files()
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(0)

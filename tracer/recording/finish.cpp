@@ -1,0 +1,132 @@
+// Makes the trace of a run from its log.
+#include <algorithm>
+
+#include "steptime/error.h"
+#include "steptime/recorder.h"
+#include "tracer/recording/block_roles.h"
+#include "tracer/recording/step_notes.h"
+#include "tracer/recording/trace_cutter.h"
+
+namespace steptime {
+namespace {
+
+struct Selection {
+  std::vector<StepSpan> spans;
+  std::vector<Progress> typical_edges;
+  StepSpan fullest;
+  StepNotes notes;
+};
+
+// A single step begins at `start`.
+Selection last_steps(const FoundSteps& found, const Progress& start) {
+  Selection selection{.typical_edges = found.edges, .notes = describe_last_steps(found)};
+  std::vector<Progress>& edges = selection.typical_edges;
+  if (edges.size() == 1) edges.insert(edges.begin(), start);
+  for (std::size_t i = 0; i + 1 < edges.size(); ++i)
+    selection.spans.push_back({.begin = edges[i], .end = edges[i + 1]});
+  selection.fullest = selection.spans.back();
+  return selection;
+}
+
+Selection chosen_steps(const WatchedRun& run) {
+  const StepChoice choice = choose_steps(run);
+  const auto typical = std::span(run.edges).subspan(choice.course.typical.begin, choice.course.typical.size() + 1);
+  Selection selection{.typical_edges = {typical.begin(), typical.end()},
+                      .fullest = {.begin = run.edges[choice.fullest], .end = run.edges[choice.fullest + 1]},
+                      .notes = describe_choice(run, choice)};
+  for (const auto& [step, weight] : choice.weights)
+    selection.spans.push_back({.begin = run.edges[step], .end = run.edges[step + 1], .weight = weight});
+  return selection;
+}
+
+bool is_a_guess(const Assumption& assumption) { return assumption.kind == "value" || assumption.kind == "size"; }
+
+}  // namespace
+
+std::vector<DataLoading> Recorder::loaders_between(std::size_t begin, std::size_t end, std::size_t steps) const {
+  std::vector<DataLoading> loaders = header_.data_loaders;
+  for (const Batch& batch : batches_) {
+    if (batch.position >= begin && batch.position < end) ++loaders[batch.loader].batches_per_step;
+  }
+  for (DataLoading& loader : loaders) loader.batches_per_step /= static_cast<double>(steps);
+  std::erase_if(loaders,
+                [](const DataLoading& loader) { return loader.batches_per_step == 0 || loader.batch_seconds == 0; });
+  return loaders;
+}
+
+// The largest, as far as its text tells.
+std::string Recorder::input_between(std::size_t begin, std::size_t end) const {
+  std::string widest;
+  for (const TopLevelCall& call : calls_between(begin, end)) {
+    if (std::pair(call.input_shape.size(), call.input_shape) > std::pair(widest.size(), widest))
+      widest = call.input_shape;
+  }
+  return widest;
+}
+
+// Guesses made after the last traced step had no part in it.
+std::vector<Assumption> Recorder::assumptions_before(std::size_t position) const {
+  std::vector<Assumption> assumptions;
+  for (std::size_t i = 0; i < header_.assumptions.size(); ++i) {
+    if (assumed_at_[i] <= position || !is_a_guess(header_.assumptions[i]))
+      assumptions.push_back(header_.assumptions[i]);
+  }
+  return assumptions;
+}
+
+Trace Recorder::finish(std::string source, std::string torch_version) {
+  traced_ = true;
+  std::optional<FoundSteps> found = finder_.conclude();
+  if (!found) {
+    throw InputError(progress_.launches == 0
+                         ? "no step found: nothing ran on the GPU. Move the model and its inputs there with .cuda()"
+                         : "no step found: the GPU was used, but there was no optimizer step, backward pass or module "
+                           "call. Call steptime.mark_step() at the end of each step");
+  }
+  Selection selection;
+  if (keeps_last_steps_ || found->watched.size() == 1) {
+    const bool began = !top_level_calls_.empty() && top_level_calls_[0].progress.launches < found->edges[0].launches;
+    selection = last_steps(*found, began ? top_level_calls_[0].progress : start_);
+  } else {
+    WatchedRun run{.found = *found, .edges = found->watched, .survey = survey_};
+    std::ranges::copy(finder_.later_edges(), std::back_inserter(run.edges));
+    run.edges.push_back(now());
+    run.peaks = peaks_between(log_, run.edges);
+    for (const auto& [later, share] : trial_shares_) run.trial_shares[run.watched_steps() + later - 1] = share;
+    selection = chosen_steps(run);
+  }
+  const std::vector<StepSpan>& spans = selection.spans;
+  const std::vector<Progress>& typical = selection.typical_edges;
+
+  assign_roles(log_, spans.front().begin.events, spans.back().end.events, boundaries_, labels_);
+  const std::size_t set_up_end = top_level_calls_.empty() ? start_.events : top_level_calls_[0].progress.events;
+  const FoundSteps first{.rule = found->rule, .edges = {spans.front().begin, spans.front().end}};
+  Trace trace = cut_trace(header_, log_, spans, history_before(log_, first, boundaries_, set_up_end));
+  trace.source = std::move(source);
+  trace.torch_version = std::move(torch_version);
+  trace.rule = found->rule;
+  trace.data_loaders = loaders_between(typical.front().events, typical.back().events, typical.size() - 1);
+  trace.watched = {.steps = static_cast<std::int64_t>(found->steps_run),
+                   .may_need_more = selection.notes.may_need_more,
+                   .largest_input = input_between(selection.fullest.begin.events, selection.fullest.end.events)};
+  // A captured graph replays Inductor's kernels without its wrapper.
+  trace.compiled = trace.compiled || std::ranges::any_of(trace.operators, [](const Operator& op) {
+                     return op.name.starts_with("inductor::");
+                   });
+  trace.assumptions = std::move(selection.notes.notes);
+  std::ranges::copy_if(assumptions_before(spans.back().end.events), std::back_inserter(trace.assumptions),
+                       [&](const Assumption& a) { return a.kind != "compile" || a.warning || trace.compiled; });
+
+  const bool accumulates = found->boundaries_per_step == 1;
+  const std::int64_t loaded = loaded_samples(typical, accumulates);
+  for (std::size_t i = 0; i < spans.size(); ++i)
+    trace.steps[i].samples =
+        loaded > 0 ? loaded : samples_between(spans[i].begin.events, spans[i].end.events, accumulates);
+
+  // What a step's values made necessary does not carry over to the next trace.
+  std::erase_if(header_.assumptions, is_a_guess);
+  assumed_at_.resize(header_.assumptions.size());
+  return trace;
+}
+
+}  // namespace steptime

@@ -1,0 +1,131 @@
+#include "tracer/recording/step_choice.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "tracer/recording/course.h"
+
+namespace steptime {
+namespace {
+
+constexpr std::size_t most_kinds = 12;  // each is priced, and played again for each piece of advice
+
+// Steps that do the same work.
+struct StepKind {
+  std::vector<std::size_t> steps;
+  double work = 0;
+  double weight = 0;
+};
+
+// Where a loader's batches differ, a run of equal ones is chance or sorting, and all of them count.
+Course course_given_loaders(const WatchedRun& run) {
+  Course course = run.found.course;
+  const bool all_alike = course.kind == Course::Kind::steady && course.typical == course.same_program;
+  if (run.survey.sizes_differ && course.kind != Course::Kind::periodic && !all_alike) {
+    course.kind = Course::Kind::irregular;
+    course.typical = course.same_program;
+  }
+  return course;
+}
+
+// The least work first.
+std::vector<StepKind> kinds_in(const WatchedRun& run, StepRange typical) {
+  std::map<std::uint64_t, StepKind> by_shapes;
+  const auto add = [&](std::size_t step, double weight) {
+    const Progress done = done_in(run.edges, step);
+    StepKind& kind = by_shapes[done.shapes];
+    kind.steps.push_back(step);
+    kind.work = done.work;
+    kind.weight += weight;
+  };
+  for (std::size_t step = typical.begin; step < typical.end; ++step) add(step, 1);
+  for (const auto& [step, share] : run.trial_shares) {
+    if (share > 0) add(step, share * static_cast<double>(typical.size()));
+  }
+  std::vector<StepKind> kinds;
+  kinds.reserve(by_shapes.size());
+  for (auto& [shapes, kind] : by_shapes) kinds.push_back(std::move(kind));
+  std::ranges::sort(kinds, {}, [](const StepKind& kind) { return std::pair(kind.work, kind.steps.front()); });
+  return kinds;
+}
+
+// Keeps kinds at even distances in weight, and shares the others' weight between their two neighbours among those, so
+// that whatever grows in line with the work keeps its mean.
+std::vector<StepKind> thinned(std::vector<StepKind> kinds) {
+  if (kinds.size() <= most_kinds) return kinds;
+  double total = 0;
+  for (const StepKind& kind : kinds) total += kind.weight;
+  std::vector<std::size_t> kept{0};
+  double passed = 0;
+  for (std::size_t i = 1; i < kinds.size(); ++i) {
+    passed += kinds[i].weight;
+    if (passed < total / (most_kinds - 2) && i + 1 < kinds.size()) continue;
+    kept.push_back(i);
+    passed = 0;
+  }
+  std::vector<StepKind> few{kinds[0]};
+  for (std::size_t k = 1; k < kept.size(); ++k) {
+    StepKind upper = kinds[kept[k]];
+    StepKind& lower = few.back();
+    for (std::size_t i = kept[k - 1] + 1; i < kept[k]; ++i) {
+      const double up = upper.work > lower.work ? (kinds[i].work - lower.work) / (upper.work - lower.work) : 1;
+      upper.weight += up * kinds[i].weight;
+      lower.weight += (1 - up) * kinds[i].weight;
+    }
+    few.push_back(std::move(upper));
+  }
+  return few;
+}
+
+// The third, by when what one step leaves to the next has settled; the last, if memory has grown since.
+std::size_t example_of(const StepKind& kind, const WatchedRun& run) {
+  const std::size_t third = kind.steps[std::min<std::size_t>(2, kind.steps.size() - 1)];
+  return is_clearly_more(run.peaks[kind.steps.back()], run.peaks[third]) ? kind.steps.back() : third;
+}
+
+// What comes before the first step of a typical kind is warm-up, which the trace's history holds.
+std::size_t end_of_warm_up(const WatchedRun& run, const Course& course) {
+  const std::uint64_t typical = done_in(run.edges, course.typical.begin).shapes;
+  std::size_t step = 0;
+  while (done_in(run.edges, step).shapes != typical) ++step;
+  return step;
+}
+
+}  // namespace
+
+bool is_clearly_more(std::int64_t bytes, std::int64_t than) {
+  return bytes > than + std::max(std::int64_t{1} << 20U, than / 200);
+}
+
+std::vector<std::int64_t> peaks_between(const std::deque<Event>& log, std::span<const Progress> edges) {
+  std::vector<std::int64_t> peaks;
+  for (std::size_t step = 0; step + 1 < edges.size(); ++step) {
+    std::int64_t bytes = edges[step].resident_bytes;
+    std::int64_t& peak = peaks.emplace_back(bytes);
+    for (std::size_t i = edges[step].events; i < edges[step + 1].events; ++i) {
+      if (const auto* allocation = std::get_if<Allocate>(&log[i])) bytes += allocated_size(allocation->bytes);
+      if (const auto* release = std::get_if<Free>(&log[i])) bytes -= allocated_size(release->bytes);
+      peak = std::max(peak, bytes);
+    }
+  }
+  return peaks;
+}
+
+StepChoice choose_steps(const WatchedRun& run) {
+  StepChoice choice{.course = course_given_loaders(run)};
+  for (const StepKind& kind : thinned(kinds_in(run, choice.course.typical)))
+    choice.weights[example_of(kind, run)] = kind.weight;
+  if (choice.weights.size() == 1) choice.weights.begin()->second = 1;
+
+  choice.fullest =
+      std::ranges::max_element(choice.weights, {}, [&](const auto& chosen) { return run.peaks[chosen.first]; })->first;
+  const auto after_warm_up = std::span(run.peaks).subspan(end_of_warm_up(run, choice.course));
+  if (const auto highest = std::ranges::max_element(after_warm_up);
+      is_clearly_more(*highest, run.peaks[choice.fullest])) {
+    choice.fullest = &*highest - run.peaks.data();
+    choice.weights[choice.fullest] = 0;
+  }
+  return choice;
+}
+
+}  // namespace steptime

@@ -1,0 +1,34 @@
+// Picks the few steps that stand for a run: in time by their weights, and in memory by their peak.
+#pragma once
+
+#include <map>
+
+#include "steptime/recorder.h"
+
+namespace steptime {
+
+struct WatchedRun {
+  const FoundSteps& found;
+  // Those of `found`, then the ends of any later steps, then the end of the log.
+  std::vector<Progress> edges;
+  std::vector<std::int64_t> peaks;             // of allocated bytes, between each two edges
+  std::map<std::size_t, double> trial_shares;  // by step: see Recorder::note_trial_step()
+  LoaderSurvey survey;
+
+  [[nodiscard]] std::size_t watched_steps() const { return found.watched.size() - 1; }
+};
+
+struct StepChoice {
+  Course course;
+  std::map<std::size_t, double> weights;  // by step
+  std::size_t fullest = 0;                // the chosen step with the highest peak
+};
+
+// Less than this is the noise of a loss or a counter that was kept.
+[[nodiscard]] bool is_clearly_more(std::int64_t bytes, std::int64_t than);
+
+[[nodiscard]] std::vector<std::int64_t> peaks_between(const std::deque<Event>& log, std::span<const Progress> edges);
+
+[[nodiscard]] StepChoice choose_steps(const WatchedRun& run);
+
+}  // namespace steptime

@@ -1,0 +1,61 @@
+#include "tracer/virtual_gpu/host_operators.h"
+
+#include <set>
+
+#include "tracer/virtual_gpu/session.h"
+
+namespace steptime::vgpu {
+namespace {
+
+constexpr std::int64_t least_elements = 1 << 16;  // a pass over fewer takes about as long as the call itself
+
+thread_local bool loading_data = false;
+
+bool is_plain_host_tensor(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.layout() == c10::kStrided && !tensor.is_nested() && tensor.has_storage() &&
+         !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
+bool works_on_large_host_tensors(const Call& call) {
+  bool large = false;
+  bool on_host = true;
+  for (const c10::IValue& value : call.arguments) {
+    on_host = on_host && (!value.isDevice() || value.toDevice().is_cpu());
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      on_host = on_host && is_plain_host_tensor(tensor);
+      large = large || (on_host && tensor.numel() >= least_elements);
+    });
+    if (!on_host) return false;
+  }
+  const bool is_factory = !call.arguments.empty() && !call.arguments[0].isTensor() && call.has("size");
+  return large || (is_factory && call["size"].isIntList() &&
+                   c10::multiply_integers(call["size"].toIntVector()) >= least_elements);
+}
+
+}  // namespace
+
+HostCall host_call_of(const Call& call) {
+  static const std::set<std::string_view> whole{"aten::convolution", "aten::convolution_backward", "aten::copy_"};
+  static const std::set<std::string_view> without_work{"aten::empty",       "aten::empty_strided", "aten::set_",
+                                                       "aten::resize_",     "aten::is_pinned",     "aten::is_set_to",
+                                                       "aten::_unsafe_view"};
+  if (loading_data || !works_on_large_host_tensors(call) || !call.name().starts_with("aten::") ||
+      without_work.contains(call.name()) || !SessionLock()->recorder.gpu_used())
+    return HostCall::none;
+  if (!call.op.hasKernelForDispatchKey(c10::DispatchKey::CPU) && !whole.contains(call.name()))
+    return HostCall::composite;
+  const auto& returns = call.schema().returns();
+  const bool returns_a_view =
+      !returns.empty() && returns[0].alias_info() != nullptr && !returns[0].alias_info()->isWrite();
+  return returns_a_view ? HostCall::none : HostCall::kernel;
+}
+
+void record_host_operator(const Call& call, std::span<const c10::IValue> results) {
+  bool plain = true;
+  for_each_tensor(results, [&](const at::Tensor& tensor) { plain = plain && is_plain_host_tensor(tensor); });
+  if (plain) record_launch(call, Signature(call), results, Place::host);
+}
+
+void set_loading_data(bool loading) { loading_data = loading; }
+
+}  // namespace steptime::vgpu
