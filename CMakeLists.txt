@@ -32,7 +32,8 @@ file(CONFIGURE OUTPUT generated/device_files.inc CONTENT "@device_literals@" @ON
 include(cmake/Page.cmake)
 
 file(GLOB core_sources CONFIGURE_DEPENDS tracer/format/*.cpp tracer/recording/*.cpp tracer/profile/*.cpp
-     costmodel/*.cpp costmodel/*/*.cpp estimator/*.cpp estimator/*/*.cpp python/binding/core_binding.cpp)
+     tracer/file_guard/*.cpp costmodel/*.cpp costmodel/*/*.cpp estimator/*.cpp estimator/*/*.cpp
+     python/binding/core_binding.cpp python/binding/guard_binding.cpp)
 list(FILTER core_sources EXCLUDE REGEX /estimator/device/)
 add_library(steptime_core SHARED ${core_sources})
 add_library(steptime::core ALIAS steptime_core)
@@ -46,7 +47,7 @@ foreach(part tracer costmodel estimator)
   install(DIRECTORY ${part}/include/ DESTINATION include)
 endforeach()
 target_link_libraries(steptime_core PRIVATE $<BUILD_INTERFACE:headers::json> $<BUILD_INTERFACE:headers::fmt>
-                      $<BUILD_INTERFACE:headers::zlib>)
+                      $<BUILD_INTERFACE:headers::zlib> ${CMAKE_DL_LIBS})
 # torch carries its own fmt and nlohmann_json: this library must keep to its copies.
 target_link_options(steptime_core PRIVATE LINKER:-Bsymbolic-functions)
 target_compile_options(steptime_core PRIVATE -fno-semantic-interposition) # so its own calls can be inlined

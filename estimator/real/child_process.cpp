@@ -3,76 +3,48 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
-#include <spawn.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <csignal>
 #include <cstring>
 #include <fstream>
 #include <mutex>
 #include <utility>
 
-#include "estimator/real/descriptor.h"
+#include "estimator/real/keeper.h"
 #include "steptime/error.h"
-#include "steptime/files.h"
 
 namespace steptime {
-namespace fs = std::filesystem;
 namespace {
 
-constexpr int line_descriptor = 3;
-
-std::atomic<pid_t> running_child = 0;
+std::atomic<int> latest_line = -1;
 std::atomic<int> stop_signal = 0;
+int relays = 0;
 
-void pass_on(int signal) {
-  stop_signal = signal;
-  if (const pid_t child = running_child; child != 0) ::kill(child, signal);
+void send_signal(int line, int signal) {
+  const auto number = static_cast<unsigned char>(signal);
+  ::send(line, &number, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
-// This process outlives an interrupt, to clean up after the child.
-class SignalRelay {
- public:
-  SignalRelay() {
-    stop_signal = 0;
-    struct sigaction relay{};
-    relay.sa_handler = pass_on;
-    for (auto& [signal, before] : handlers_) ::sigaction(signal, &relay, &before);
-  }
-  SignalRelay(const SignalRelay&) = delete;
-  SignalRelay& operator=(const SignalRelay&) = delete;
-  ~SignalRelay() {
-    for (const auto& [signal, before] : handlers_) ::sigaction(signal, &before, nullptr);
-  }
+void pass_on(int signal) {
+  const int code = errno;
+  stop_signal = signal;
+  send_signal(latest_line, signal);
+  errno = code;
+}
 
- private:
-  std::array<std::pair<int, struct sigaction>, 2> handlers_{{{SIGINT, {}}, {SIGTERM, {}}}};
-};
-
-pid_t spawn(const ChildJob& job, const Descriptor& lines) {
+std::vector<std::string> command_of(const ChildJob& job) {
   // The working folder is taken off the module path, as it is for a script that Python runs itself.
   std::vector<std::string> command{
       job.python, "-c",
       fmt::format("import sys; sys.path[:] = filter(None, sys.path); from steptime.{} import main; main()",
                   job.module)};
   command.insert(command.end(), job.arguments.begin(), job.arguments.end());
-  std::vector<char*> argv;
-  argv.reserve(command.size() + 1);
-  for (std::string& word : command) argv.push_back(word.data());
-  argv.push_back(nullptr);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-  if (lines) posix_spawn_file_actions_adddup2(&actions, lines.get(), line_descriptor);
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) throw InputError(fmt::format("cannot start {}: {}", job.python, std::strerror(error)));
-  return child;
+  return command;
 }
 
 // False where the child fell silent for too long. The wait for its first line, which may include a build, has no
@@ -98,35 +70,26 @@ bool relay_lines(const Descriptor& lines, const ChildJob& job) {
   }
 }
 
-int wait_for(pid_t child) {
-  int status = 0;
-  while (::waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  running_child = 0;
-  return status;
-}
-
 }  // namespace
 
-Scratch::Scratch() {
-  std::string pattern = fs::absolute(fs::temp_directory_path() / "steptime-XXXXXX");
-  if (::mkdtemp(pattern.data()) == nullptr)
-    throw InputError(fmt::format("cannot create {}: {}", pattern, std::strerror(errno)));
-  path_ = fs::canonical(pattern);
-}
-
-Scratch::~Scratch() {
-  // A child that crashed leaves behind the links that stood in for its checkpoints.
-  std::error_code ignored;
-  std::ifstream journal(path_ / "links");
-  for (std::string link; std::getline(journal, link, '\0');) {
-    if (fs::read_symlink(link, ignored).string().starts_with(path_.string())) fs::remove(link, ignored);
+SignalRelay::SignalRelay() {
+  if (relays++ == 0) stop_signal = 0;
+  struct sigaction relay{};
+  relay.sa_handler = pass_on;
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
+    struct sigaction& before = handlers_before_[signal];
+    ::sigaction(signal, nullptr, &before);
+    if (signal != SIGHUP || before.sa_handler != SIG_IGN) ::sigaction(signal, &relay, nullptr);  // as under nohup
   }
-  fs::remove_all(path_, ignored);
 }
 
-void Scratch::rethrow_input_error() const {
-  if (const fs::path message = path_ / "input-error"; fs::exists(message)) throw InputError(read_text(message));
+SignalRelay::~SignalRelay() {
+  --relays;
+  for (const auto& [signal, before] : handlers_before_) ::sigaction(signal, &before, nullptr);
+}
+
+void SignalRelay::throw_if_interrupted() {
+  if (stop_signal != 0) throw Interrupted(stop_signal);
 }
 
 std::string default_python() {
@@ -136,9 +99,68 @@ std::string default_python() {
 
 std::string ChildEnd::text() const {
   if (timed_out) return "ran past the time limit";
+  if (out_of_memory) return "was killed because this machine ran out of memory";
   if (signal == 0) return fmt::format("exited with status {}", status);
   return fmt::format("was ended by signal {} ({}){}", signal, strsignal(signal),
                      signal == SIGKILL ? "; the host may have run out of memory" : "");
+}
+
+long memory_kills() {
+  std::ifstream counters("/proc/vmstat");
+  long count = 0;
+  for (std::string name; counters >> name >> count;) {
+    if (name == "oom_kill") return count;
+  }
+  return 0;
+}
+
+ChildEnd child_end(int wait_status, long memory_kills_before) {
+  const int signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
+  return {.status = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0,
+          .signal = signal,
+          .out_of_memory = signal == SIGKILL && memory_kills() > memory_kills_before};
+}
+
+Child::Child(const ChildJob& job, const Descriptor& given) : program_(job.python) {
+  std::vector<std::string> command = command_of(job);
+  std::vector<char*> words(command.size() + 1);
+  std::ranges::transform(command, words.begin(), [](std::string& word) { return word.data(); });
+  std::array<int, 2> ends{-1, -1};
+  const bool is_connected = ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0;
+  const Descriptor keepers_end(ends[1]);
+  KeptJob kept{.command = words.data(), .given = given.get(), .line = ends[1]};
+  sigset_t all;
+  sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &kept.signal_mask);
+  keeper_ = is_connected ? ::fork() : -1;
+  if (keeper_ == 0) keep(kept);
+  const int error = errno;
+  ::pthread_sigmask(SIG_SETMASK, &kept.signal_mask, nullptr);
+  if (keeper_ < 0) {
+    ::close(ends[0]);
+    throw InputError(fmt::format("cannot start {}: {}", program_, std::strerror(error)));
+  }
+  outer_line_ = latest_line.exchange(line_ = ends[0]);
+  if (stop_signal != 0) send_signal(line_, stop_signal);
+}
+
+Child::~Child() {
+  latest_line = outer_line_;
+  kill();
+  while (::waitpid(keeper_, nullptr, 0) < 0 && errno == EINTR) {
+  }
+  ::close(line_);
+}
+
+void Child::kill() const { send_signal(line_, SIGKILL); }
+
+ChildEnd Child::wait() {
+  KeeperReport report;
+  while (::recv(line_, &report, sizeof(report), MSG_WAITALL) < 0 && errno == EINTR) {
+  }
+  if (report.start_error != 0)
+    throw InputError(fmt::format("cannot start {}: {}", program_, std::strerror(report.start_error)));
+  return child_end(report.wait_status, memory_kills_);
 }
 
 ChildEnd run_child(const ChildJob& job) {
@@ -149,22 +171,13 @@ ChildEnd run_child(const ChildJob& job) {
     throw InputError(fmt::format("cannot create a pipe: {}", std::strerror(errno)));
   const Descriptor lines(ends[0]);
   const SignalRelay relay;
-  const pid_t child = running_child = spawn(job, Descriptor(ends[1]));
-  if (stop_signal != 0) ::kill(child, stop_signal);
-  bool timed_out = false;
-  try {
-    timed_out = lines && !relay_lines(lines, job);
-  } catch (...) {
-    ::kill(child, SIGKILL);
-    wait_for(child);
-    throw;
-  }
-  if (timed_out) ::kill(child, SIGKILL);
-  const int status = wait_for(child);
-  if (stop_signal != 0) throw Interrupted(stop_signal);
-  return {.status = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
-          .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0,
-          .timed_out = timed_out};
+  Child child(job, Descriptor(ends[1]));
+  const bool timed_out = lines && !relay_lines(lines, job);
+  if (timed_out) child.kill();
+  ChildEnd end = child.wait();
+  SignalRelay::throw_if_interrupted();
+  end.timed_out = timed_out;
+  return end;
 }
 
 }  // namespace steptime

@@ -8,9 +8,9 @@
 #include <string>
 
 #include "estimator/real/child_process.h"
-#include "estimator/real/descriptor.h"
 #include "steptime/device.h"
 #include "steptime/trace.h"
+#include "tracer/format/descriptor.h"
 
 namespace steptime {
 

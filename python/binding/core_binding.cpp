@@ -1,13 +1,16 @@
 // The functions that need no torch. python/steptime/_core.py declares them.
 #include <csignal>
+#include <fstream>
 
 #include "estimator/real/estimators.h"
 #include "python/binding/c_call.h"
 #include "steptime/files.h"
 #include "steptime/profile_pricing.h"
 #include "steptime/report.h"
+#include "tracer/file_guard/guard.h"
 
 using steptime::answer;
+using steptime::file_guard::Unguarded;
 
 extern "C" {
 
@@ -23,9 +26,34 @@ const char* steptime_gpus_per_node(int gpus, int wanted) {
 }
 
 const char* steptime_write_file(const char* path, const char* text) {
+  const Unguarded own_files;
   return answer([&] {
     steptime::write_atomically(path, text);
     return "";
+  });
+}
+
+// An exception that native code lets out of a destructor or a thread would abort the process. This leaves its cause in
+// the scratch folder instead: see python/steptime/_script_run.py.
+void steptime_explain_aborts(const char* scratch) {
+  static const std::filesystem::path folder = scratch;
+  static const pid_t process = ::getpid();
+  static const std::terminate_handler usual = std::set_terminate([] {
+    const Unguarded own_files;
+    if (!std::current_exception() || ::getpid() != process) usual();
+    try {
+      std::rethrow_exception(std::current_exception());
+    } catch (const std::bad_alloc&) {
+      std::ofstream(folder / "input-error") << "this machine ran out of memory; the GPU is not the cause";
+    } catch (const steptime::InputError& refusal) {
+      std::ofstream(folder / "input-error") << refusal.what();
+    } catch (const std::exception& error) {
+      const std::string_view text = error.what();
+      std::ofstream(folder / "script-error") << "native code failed: " << text.substr(0, text.find('\n'));
+    } catch (...) {
+      usual();
+    }
+    ::_exit(0);
   });
 }
 
@@ -51,6 +79,7 @@ const char* steptime_estimate(const steptime::Trace* trace, const char* gpus, co
                               bool blocking_launches, std::int64_t samples_per_step, bool advice, const char* device,
                               const char* benchmarks, bool fresh, const char* python, const char* interconnect,
                               double network_gbps, steptime::Report** report) {
+  const Unguarded own_files;
   return answer([&] {
     const steptime::EstimateOptions options{.estimator = estimator,
                                             .blocking_launches = blocking_launches,

@@ -137,9 +137,9 @@ void steptime_add_allocator_settings(const char* settings) {
   if_open([&](Recorder& recorder) { recorder.add_allocator_settings(settings); });
 }
 
-void steptime_note_batch(const char* location, int workers, double seconds, std::int64_t samples) {
+void steptime_note_batch(const char* location, int workers, double seconds, std::int64_t samples, bool begins_epoch) {
   if_open([&](Recorder& recorder) {
-    recorder.note_batch({.location = location, .workers = workers, .batch_seconds = seconds}, samples);
+    recorder.note_batch({.location = location, .workers = workers, .batch_seconds = seconds}, samples, begins_epoch);
   });
 }
 

@@ -25,22 +25,23 @@ def checked(reply: bytes) -> str:
     raise InputError(text) if reply.startswith(b"i") else RuntimeError(text)
 
 
-def declare(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
-    function = library[f"steptime_{name}"]
+def declare(source: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
+    function = source[f"steptime_{name}"]
     function.restype, function.argtypes = result, arguments
     return function
 
 
-_library = ctypes.CDLL(str(CORE_LIBRARY))
-find_gpu = declare(_library, "find_gpu", c_char_p, c_char_p, c_int)
-gpus_per_node = declare(_library, "gpus_per_node", c_char_p, c_int, c_int)
-write_file = declare(_library, "write_file", c_char_p, c_char_p, c_char_p)
-load_trace = declare(_library, "load_trace", c_char_p, c_char_p, POINTER(c_void_p))
-trace_json = declare(_library, "trace_json", c_char_p, c_void_p)
-free_trace = declare(_library, "free_trace", None, c_void_p)
+library = ctypes.CDLL(str(CORE_LIBRARY))
+find_gpu = declare(library, "find_gpu", c_char_p, c_char_p, c_int)
+gpus_per_node = declare(library, "gpus_per_node", c_char_p, c_int, c_int)
+write_file = declare(library, "write_file", c_char_p, c_char_p, c_char_p)
+explain_aborts = declare(library, "explain_aborts", None, c_char_p)
+load_trace = declare(library, "load_trace", c_char_p, c_char_p, POINTER(c_void_p))
+trace_json = declare(library, "trace_json", c_char_p, c_void_p)
+free_trace = declare(library, "free_trace", None, c_void_p)
 _OPTIONS = c_char_p, c_bool, c_int64, c_bool
 _DEVICE_CHOICE = c_char_p, c_char_p, c_bool, c_char_p, c_char_p, c_double
-estimate = declare(_library, "estimate", c_char_p, c_void_p, c_char_p, *_OPTIONS, *_DEVICE_CHOICE, POINTER(c_void_p))
-report_json = declare(_library, "report_json", c_char_p, c_void_p)
-report_text = declare(_library, "report_text", c_char_p, c_void_p)
-free_report = declare(_library, "free_report", None, c_void_p)
+estimate = declare(library, "estimate", c_char_p, c_void_p, c_char_p, *_OPTIONS, *_DEVICE_CHOICE, POINTER(c_void_p))
+report_json = declare(library, "report_json", c_char_p, c_void_p)
+report_text = declare(library, "report_text", c_char_p, c_void_p)
+free_report = declare(library, "free_report", None, c_void_p)

@@ -1,4 +1,4 @@
-"""Notes the batches that DataLoaders serve, and times their making, in workers too. The data is real, so the time is."""
+"""Notes the batches that DataLoaders serve, and times their making, in workers too: the data is real."""
 
 import dataclasses
 import functools
@@ -105,7 +105,8 @@ def watch_data_loaders(patches: Patches, look_ahead: LookAhead) -> None:
             batch = look_ahead.serve(loader.sizes, lambda: advance(iterator))
         finally:
             _tracer.set_loading_data(False)
-        _tracer.note_batch(encode(location()), iterator._num_workers, loader.times.typical(), loader.samples)
+        seconds, is_first = loader.times.typical(), iterator._num_yielded == 1
+        _tracer.note_batch(encode(location()), iterator._num_workers, seconds, loader.samples, is_first)
         return batch
 
     patches.set(iterator_type, "__init__", noted_start)

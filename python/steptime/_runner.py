@@ -59,6 +59,7 @@ class VirtualRun(ScriptRun):
 
     def _stop(self) -> None:
         self._further.end()
+        self._files.unseal()  # for what the script does on its way out
         super()._stop()
 
     def _cut_short(self, reason: str) -> None:
@@ -97,5 +98,7 @@ def main() -> None:
     scratch, gpu, timeout, settings, *argv = sys.argv[1:]
     try:
         VirtualRun(Path(scratch), gpu, float(timeout), json.loads(settings), argv).run()
-    except (InputError, ImportError) as error:
-        _core.write_file(os.fsencode(Path(scratch, "input-error")), encode(str(error)))
+    except (InputError, ImportError, MemoryError) as error:
+        message = str(error) or "this machine ran out of memory"
+        _core.write_file(os.fsencode(Path(scratch, "input-error")), encode(message))
+        os._exit(0)  # torch is half patched, and may abort as it is torn down

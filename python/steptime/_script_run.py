@@ -3,9 +3,9 @@ trace.json, input-error, script-error or compile-error."""
 
 import abc
 import atexit
+import contextlib
 import errno
 import faulthandler
-import multiprocessing
 import os
 import sys
 import threading
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MOST_UPDATES_WITHOUT_GPU = 20
 GRACE_SECONDS = 10
+_WORKER_KILLED = "is killed by signal: Killed"  # a DataLoader's; nothing but the kernel does that
 
 
 class StopScript(BaseException):
@@ -38,7 +39,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def is_out_of_host_memory(error: BaseException) -> bool:
-    signs = "DefaultCPUAllocator: can't allocate", "std::bad_alloc", os.strerror(errno.ENOMEM)
+    signs = "DefaultCPUAllocator: can't allocate", "std::bad_alloc", os.strerror(errno.ENOMEM), _WORKER_KILLED
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in signs)
     )
@@ -76,6 +77,7 @@ class ScriptRun(abc.ABC):
 
     def run(self) -> NoReturn:
         faulthandler.enable(all_threads=False)
+        _core.explain_aborts(os.fsencode(self._scratch))
         self._open()
         if self._timeout > 0:
             threading.Thread(target=self._watch, daemon=True).start()
@@ -143,8 +145,7 @@ class ScriptRun(abc.ABC):
         if isinstance(error, InputError):
             self._end("input-error", str(error))
         if is_out_of_host_memory(error):
-            _print_traceback(error)
-            self._end("input-error", f"this machine ran out of memory while running {script}; the GPU is not the cause")
+            self._end_out_of_memory(error)
         if isinstance(error, KeyboardInterrupt):
             self._end("script-error", "interrupted")
         if not isinstance(error, SystemExit):
@@ -153,6 +154,11 @@ class ScriptRun(abc.ABC):
         if error.code not in (None, 0):
             outcome = f"status {error.code}" if isinstance(error.code, int) else f"the message: {error.code}"
             self._end("script-error", f"{script} exited with {outcome}")
+
+    def _end_out_of_memory(self, error: BaseException) -> NoReturn:
+        with contextlib.suppress(MemoryError):
+            _print_traceback(error)
+        self._end("input-error", f"this machine ran out of memory running {self._argv[0]}; the GPU is not the cause")
 
     def _watch(self) -> None:
         while (left := self._last_progress + self._timeout - time.monotonic()) > 0:
@@ -183,18 +189,22 @@ class ScriptRun(abc.ABC):
             self._end("trace.json", self._trace_json())
         except InputError as error:
             self._end("input-error", f"{self._argv[0]}: {error}")
+        except Exception as error:
+            if is_out_of_host_memory(error):
+                self._end_out_of_memory(error)
+            raise
 
     def _write(self, name: str, text: str) -> None:
         _core.write_file(os.fsencode(self._scratch / name), encode(text))
 
     def _end(self, outcome: str, text: str) -> NoReturn:
-        """Ends the process with the guard still up: the script's other threads may be saving."""
+        """Ends the process with the guard still up: the script's other threads may be saving.
+
+        Its keeper ends what it started, and the scratch folder's owner removes its files.
+        """
         self._ending.acquire()
         self._write(outcome, text)
         try:
-            for child in multiprocessing.active_children():
-                child.kill()
-            self._files.remove_files()
             sys.stdout.flush()
             sys.stderr.flush()
         finally:

@@ -1,6 +1,6 @@
 """Traces one script many times for `steptime plan`, in a fork each time, so that its libraries are imported once.
 
-Arguments: SOCKET_DESCRIPTOR SCRIPT. A request is the arguments of _runner, each ended by a NUL, after a line that
+Its argument is the script, and its descriptor 3 a socket. A request is the arguments of _runner, each ended by a NUL, after a line that
 gives their length in bytes. The answer is a line with the fork's wait status.
 """
 
@@ -110,8 +110,8 @@ def main() -> None:
     from . import _runner
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    connection = socket.socket(fileno=int(sys.argv[1]))
-    _import_ahead(sys.argv[2])
+    connection = socket.socket(fileno=3)
+    _import_ahead(sys.argv[1])
     sys.stdout.flush()
     sys.argv[1:] = _serve(connection)
     _runner.main()

@@ -72,7 +72,7 @@ TEST(StepFinder, AnOptimizerThatNeverStepsIsGivenUpOn) {
   finder.expect_optimizer('b');
   for (std::size_t step = 1; step <= 100; ++step)
     finder.add(StepRule::optimizer, 'a', {.events = step, .launches = step, .shapes = step});
-  EXPECT_EQ(finder.settled().value_or(FoundSteps()).repeats, 95U);
+  EXPECT_EQ(finder.settled().value_or(FoundSteps()).repeats, 79U);
 }
 
 }  // namespace

@@ -101,6 +101,8 @@ int main(int argc, char** argv) {
     return steptime::report_failure(error, steptime::check_failed);
   } catch (const steptime::Interrupted& error) {
     return steptime::report_failure(error, 128 + error.signal());
+  } catch (const std::bad_alloc&) {
+    return steptime::report_failure(std::runtime_error("this machine ran out of memory"), steptime::bad_input);
   } catch (const std::exception& error) {
     return steptime::report_failure(error, steptime::bad_input);
   }

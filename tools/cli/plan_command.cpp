@@ -30,7 +30,7 @@ class Runs {
       script_.world = worlds_.at(gpus);
       runs_.clear();  // a plan finishes each count before the next
     }
-    TraceServer::throw_if_interrupted();
+    SignalRelay::throw_if_interrupted();
     gpu_ = gpu.id;
     Run& run = run_with(arguments);
     if (const auto known = run.errors.find(gpu.capability.major); known != run.errors.end())

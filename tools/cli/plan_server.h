@@ -1,6 +1,7 @@
 // A Python that has imported a script's libraries once, and forks to trace it. See python/steptime/_trace_server.py.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,23 +12,18 @@ namespace steptime {
 // While one exists, an interrupt stops the run in progress and is reported by the next call. One at a time.
 class TraceServer {
  public:
-  explicit TraceServer(std::string script);
-  TraceServer(const TraceServer&) = delete;
-  TraceServer& operator=(const TraceServer&) = delete;
-  ~TraceServer();
+  explicit TraceServer(std::string script) : script_(std::move(script)) {}
 
   // Fits Script::runner. Throws Interrupted or InputError.
   [[nodiscard]] ChildEnd run(const std::vector<std::string>& arguments);
-  static void throw_if_interrupted();
 
  private:
   void start();
-  int stop();
 
   std::string script_;
-  int socket_ = -1;
-  void (*on_interrupt_)(int);
-  void (*on_terminate_)(int);
+  SignalRelay relay_;
+  std::optional<Descriptor> socket_;
+  std::optional<Child> server_;
 };
 
 }  // namespace steptime

@@ -52,6 +52,7 @@ std::vector<std::string> with_script(std::vector<std::string> words, const Scrip
 fs::path trace_left_in(const Scratch& scratch, const Script& script, const ChildEnd& end) {
   if (fs::path trace = scratch.path() / "trace.json"; fs::exists(trace)) return trace;
   scratch.rethrow_input_error();
+  if (end.out_of_memory) throw InputError(fmt::format("{} {}; the GPU is not the cause", script.path, end.text()));
   if (const fs::path message = scratch.path() / "script-error"; fs::exists(message))
     throw ScriptFailed(read_text(message));
   throw ScriptFailed(

@@ -1,5 +1,6 @@
 // Makes the trace of a run from its log.
 #include <algorithm>
+#include <utility>
 
 #include "steptime/error.h"
 #include "steptime/recorder.h"
@@ -54,6 +55,30 @@ std::vector<DataLoading> Recorder::loaders_between(std::size_t begin, std::size_
   return loaders;
 }
 
+// A loader is started, and passes without gradients run until a later batch comes. A rollout or a teacher differs: the
+// batch that it ran on is then trained on.
+bool Recorder::validates_between(std::size_t begin, std::size_t end) const {
+  const auto first = std::ranges::lower_bound(batches_, begin, {}, &Batch::position);
+  for (auto batch = first; batch != batches_.end() && batch->position < end; ++batch) {
+    if (!batch->begins_epoch) continue;
+    const auto calls = calls_between(batch->position, end);
+    const auto trains = std::ranges::find(calls, true, &TopLevelCall::with_gradients);
+    if (trains == calls.begin()) continue;
+    const auto next = std::ranges::upper_bound(batches_, calls.front().progress.events, {}, &Batch::position);
+    if (next != batches_.end() && next->position <= (trains == calls.end() ? end : trains->progress.events))
+      return true;
+  }
+  return false;
+}
+
+std::size_t Recorder::short_batches() const {
+  std::size_t count = 0;
+  std::map<int, std::int64_t> last;  // by loader
+  for (const Batch& batch : batches_)
+    count += std::exchange(last[batch.loader], batch.samples) > batch.samples && !batch.begins_epoch ? 1 : 0;
+  return count;
+}
+
 // The largest, as far as its text tells.
 std::string Recorder::input_between(std::size_t begin, std::size_t end) const {
   std::string widest;
@@ -93,6 +118,10 @@ Trace Recorder::finish(std::string source, std::string torch_version) {
     run.edges.push_back(now());
     run.peaks = peaks_between(log_, run.edges);
     for (const auto& [later, share] : trial_shares_) run.trial_shares[run.watched_steps() + later - 1] = share;
+    run.short_batches = short_batches();
+    for (std::size_t step = 0; found->rule != StepRule::forward && step + 1 < run.edges.size(); ++step) {
+      if (validates_between(run.edges[step].events, run.edges[step + 1].events)) run.validations.insert(step);
+    }
     selection = chosen_steps(run);
   }
   const std::vector<StepSpan>& spans = selection.spans;

@@ -127,7 +127,7 @@ void Recorder::set_site(std::size_t from, int site) {
   }
 }
 
-void Recorder::note_batch(const DataLoading& loader, std::int64_t samples) {
+void Recorder::note_batch(const DataLoading& loader, std::int64_t samples, bool begins_epoch) {
   auto& loaders = header_.data_loaders;
   const auto same = [&](const DataLoading& other) {
     return other.location == loader.location && other.workers == loader.workers;
@@ -135,7 +135,8 @@ void Recorder::note_batch(const DataLoading& loader, std::int64_t samples) {
   const auto index = std::ranges::find_if(loaders, same) - loaders.begin();
   if (index == std::ssize(loaders)) loaders.emplace_back();
   loaders[index] = loader;
-  batches_.push_back({.position = log_.size(), .loader = static_cast<int>(index), .samples = samples});
+  batches_.push_back(
+      {.position = log_.size(), .loader = static_cast<int>(index), .samples = samples, .begins_epoch = begins_epoch});
 }
 
 void Recorder::add_allocator_settings(std::string_view settings) {

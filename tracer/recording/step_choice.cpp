@@ -28,8 +28,30 @@ Course course_given_loaders(const WatchedRun& run) {
   return course;
 }
 
+// What the end of an epoch brings is no training step: validation, and a short batch among full ones.
+std::vector<std::size_t> training_steps_in(const WatchedRun& run, StepRange typical) {
+  std::vector<std::size_t> all(typical.size());
+  std::iota(all.begin(), all.end(), typical.begin);
+  std::vector<std::size_t> steps = all;
+  std::erase_if(steps, [&](std::size_t step) { return run.validations.contains(step); });
+  if (steps.empty()) return all;
+  if (run.short_batches == 0 || run.survey.sizes_differ) return steps;
+  std::map<std::uint64_t, std::size_t> counts;
+  for (const std::size_t step : steps) ++counts[done_in(run.edges, step).shapes];
+  const Progress usual =
+      done_in(run.edges, std::ranges::max(steps, {}, [&](std::size_t step) {
+                return std::pair(counts[done_in(run.edges, step).shapes], done_in(run.edges, step).work);
+              }));
+  std::erase_if(steps, [&](std::size_t step) {
+    const Progress done = done_in(run.edges, step);
+    return counts[done.shapes] <= run.short_batches && done.shapes != usual.shapes && done.work < usual.work &&
+           done.launches == usual.launches;
+  });
+  return steps;
+}
+
 // The least work first.
-std::vector<StepKind> kinds_in(const WatchedRun& run, StepRange typical) {
+std::vector<StepKind> kinds_in(const WatchedRun& run, const std::vector<std::size_t>& typical) {
   std::map<std::uint64_t, StepKind> by_shapes;
   const auto add = [&](std::size_t step, double weight) {
     const Progress done = done_in(run.edges, step);
@@ -38,7 +60,7 @@ std::vector<StepKind> kinds_in(const WatchedRun& run, StepRange typical) {
     kind.work = done.work;
     kind.weight += weight;
   };
-  for (std::size_t step = typical.begin; step < typical.end; ++step) add(step, 1);
+  for (const std::size_t step : typical) add(step, 1);
   for (const auto& [step, share] : run.trial_shares) {
     if (share > 0) add(step, share * static_cast<double>(typical.size()));
   }
@@ -113,7 +135,8 @@ std::vector<std::int64_t> peaks_between(const std::deque<Event>& log, std::span<
 
 StepChoice choose_steps(const WatchedRun& run) {
   StepChoice choice{.course = course_given_loaders(run)};
-  for (const StepKind& kind : thinned(kinds_in(run, choice.course.typical)))
+  choice.counted = training_steps_in(run, choice.course.typical);
+  for (const StepKind& kind : thinned(kinds_in(run, choice.counted)))
     choice.weights[example_of(kind, run)] = kind.weight;
   if (choice.weights.size() == 1) choice.weights.begin()->second = 1;
 

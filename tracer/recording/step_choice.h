@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "steptime/recorder.h"
 
@@ -14,6 +15,8 @@ struct WatchedRun {
   std::vector<std::int64_t> peaks;             // of allocated bytes, between each two edges
   std::map<std::size_t, double> trial_shares;  // by step: see Recorder::note_trial_step()
   LoaderSurvey survey;
+  std::set<std::size_t> validations{};  // the steps that hold a pass through a loader without gradients
+  std::size_t short_batches = 0;        // as an epoch's last often is
 
   [[nodiscard]] std::size_t watched_steps() const { return found.watched.size() - 1; }
 };
@@ -21,6 +24,7 @@ struct WatchedRun {
 struct StepChoice {
   Course course;
   std::map<std::size_t, double> weights;  // by step
+  std::vector<std::size_t> counted;       // the typical steps that the mean is of
   std::size_t fullest = 0;                // the chosen step with the highest peak
 };
 

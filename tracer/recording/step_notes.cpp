@@ -48,10 +48,9 @@ class ChoiceNotes {
  public:
   ChoiceNotes(const WatchedRun& run, const StepChoice& choice)
       : run_(run), found_(run.found), choice_(choice), typical_(choice.course.typical) {
-    for (std::size_t step = typical_.begin; step < typical_.end; ++step) {
-      ++typical_kinds_[done(step).shapes];
-      mean_work_ += done(step).work / static_cast<double>(typical_.size());
-    }
+    for (std::size_t step = typical_.begin; step < typical_.end; ++step) ++typical_kinds_[done(step).shapes];
+    for (const std::size_t step : choice.counted)
+      mean_work_ += done(step).work / static_cast<double>(choice.counted.size());
     while (!typical_kinds_.contains(done(first_typical_).shapes)) ++first_typical_;
     if (choice.course.kind == Course::Kind::irregular) first_typical_ = typical_.begin;
   }
@@ -63,6 +62,7 @@ class ChoiceNotes {
                      pattern()));
     note_what_never_came(notes_, found_);
     about_earlier_steps();
+    about_validation();
     about_other_work();
     about_sizes();
     about_leaks();
@@ -73,15 +73,15 @@ class ChoiceNotes {
   [[nodiscard]] Progress done(std::size_t step) const { return done_in(run_.edges, step); }
 
   [[nodiscard]] std::string pattern() const {
+    if (std::ranges::count_if(choice_.weights, [](const auto& step) { return step.second > 0; }) == 1)
+      return "One steady step stands for them.";
     if (choice_.course.kind == Course::Kind::periodic) {
       return fmt::format("They repeat every {}, so the figures are the mean of {} in a row, and memory is the highest.",
                          choice_.course.period, choice_.course.period);
     }
-    if (choice_.course.kind == Course::Kind::steady && run_.trial_shares.empty())
-      return "One steady step stands for them.";
     return fmt::format("Steps differ, so the figures are the mean of {}, and memory is their highest.",
                        run_.trial_shares.size() > 1 ? fmt::format("the loader's {} batches", run_.survey.batches)
-                                                    : std::to_string(typical_.size()));
+                                                    : std::to_string(choice_.counted.size()));
   }
 
   // Such as a warm-up with small batches, or the steps before layers are unfrozen.
@@ -98,13 +98,23 @@ class ChoiceNotes {
          matters ? fmt::format("step changes after {}", first_typical_ + 1) : "");
   }
 
+  void about_validation() {
+    if (run_.validations.empty() || run_.validations.contains(choice_.counted.front())) return;
+    note(notes_,
+         fmt::format("A pass through a loader without gradients, such as validation, counts for memory but is no "
+                     "part of the step's time. One was as much work as about {:.0f} steps.",
+                     std::max(done(*run_.validations.begin()).work / mean_work_ - 1, 1.0)));
+  }
+
   // Work that was seen once, so that its share is unknown.
   void about_other_work() {
     double extra = 0;
     for (std::size_t step = first_typical_; step < run_.watched_steps(); ++step) {
-      if (!typical_kinds_.contains(done(step).shapes)) extra += std::max(done(step).work - mean_work_, 0.0);
+      if (!typical_kinds_.contains(done(step).shapes) && !run_.validations.contains(step))
+        extra += std::max(done(step).work - mean_work_, 0.0);
     }
-    if (!found_.ended && run_.edges.size() == found_.watched.size() + 1)
+    if (!found_.ended && run_.edges.size() == found_.watched.size() + 1 &&
+        !run_.validations.contains(run_.watched_steps()))
       extra += std::max(done(run_.watched_steps()).work - mean_work_, 0.0);
     const std::size_t first_passes = run_.edges[0].passes;
     bool came_again = false;

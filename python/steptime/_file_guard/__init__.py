@@ -1,19 +1,21 @@
 """Keeps a traced script from changing existing files or leaving made-up weights on disk.
 
-No existing file is ever touched and then restored, so a kill at any moment loses nothing. Code in this
-package reaches the disk through `posix` and `_io`, which the guard leaves unpatched.
+tracer/file_guard does that where files are opened, in the C library. This package tells it what each is for.
 """
 
+import contextlib
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from .._core import checked
 from .._patches import Patches
-from .changes import Changes
+from . import native
 from .file_calls import replace_file_calls
 from .replacements import Replacements
 from .savers import replace_savers
-from .scratch import Scratch
 
 __all__ = ["FileGuard"]
 
@@ -27,25 +29,26 @@ class FileGuard:
         self._gpu_bytes = gpu_bytes
         self._gpu_used = gpu_used
         self._scratch_parent = scratch_parent
-        self._scratch: Scratch | None = None
+        self._owner = 0  # the process that put it up
         self._withheld: list[str] = []
+        self._lasting: weakref.WeakSet[Any] = weakref.WeakSet()
         self._patches = Patches()
 
     @property
     def withheld(self) -> list[str]:
         """The absolute paths whose writing, replacing or removal was held back, once each and in order."""
-        return self._scratch.withheld() if self._scratch else self._withheld
+        return native.withheld() if self._owner else self._withheld
 
     def __enter__(self) -> "FileGuard":
         with Patches() as patches:
-            self._scratch = Scratch(self._scratch_parent)
-            patches.callback(self._close, self._scratch)
-            changes = Changes(self._scratch)
-            replacements = Replacements(patches)
-            replace_file_calls(replacements, changes, self._gpu_used)
-            replace_savers(replacements, changes, self._gpu_bytes)
-            replacements.install()
+            root = checked(native.begin(os.fsencode(self._scratch_parent or "")))
+            patches.callback(self._close)
             self._owner = os.getpid()
+            replacements = Replacements(patches)
+            replace_file_calls(replacements, root, self._gpu_used, self._lasting)
+            replace_savers(replacements, self._gpu_bytes)
+            replacements.install()
+            checked(native.guard_new_libraries())
             self._patches = patches.pop_all()
         return self
 
@@ -54,15 +57,17 @@ class FileGuard:
         if os.getpid() == self._owner:
             self._patches.close()
 
-    def remove_files(self) -> None:
-        """Clean up but stay on guard, for a process that is about to end with its threads still running."""
-        if self._scratch is not None:
-            self._scratch.remove()
-
-    def _close(self, scratch: Scratch) -> None:
-        self._withheld = scratch.withheld()
-        self._scratch = None
-        scratch.remove()
-
     def seal(self) -> None:
-        pass
+        """From here on nothing lasts but caches: logs end where they stand, and new files are temporary."""
+        native.seal(True)
+        for stream in list(self._lasting):
+            with contextlib.suppress(OSError, ValueError, RuntimeError):  # it is closed, or is being written now
+                stream.flush()
+                native.reconsider(stream, native.Purpose.LOG)
+
+    def unseal(self) -> None:
+        native.seal(False)
+
+    def _close(self) -> None:
+        self._withheld, self._owner = self.withheld, 0
+        native.end()

@@ -11,7 +11,7 @@ from .._patches import Patches
 Function = Callable[..., Any]
 
 # The import system and this package work through these.
-_UNPATCHED_MODULES = ("posix", "_io")
+_UNPATCHED_MODULES = ("_io",)
 
 
 class _Builtin:
@@ -21,7 +21,7 @@ class _Builtin:
         self._call = call
         functools.update_wrapper(self, original)
         # Where pickle will find this object.
-        self.__module__ = {"posix": "os", "_io": "io"}.get(original.__module__, original.__module__)
+        self.__module__ = "io" if original.__module__ == "_io" else original.__module__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
@@ -32,30 +32,26 @@ class _Builtin:
 
 class Replacements:
     def __init__(self, patches: Patches) -> None:
-        self.patches = patches
-        self.active = False
+        self._patches = patches
+        self._active = False
         self._pairs: list[tuple[object, object]] = []
 
-    def add(self, original: object, replacement: object) -> None:
-        self._pairs.append((original, replacement))
-
-    def function(self, original: Function, guarded: Function) -> Function:
+    def function(self, original: Function, guarded: Function) -> None:
         replacement = self._while_active(original, guarded)
         if isinstance(original, types.BuiltinFunctionType):
             replacement = _Builtin(replacement, original)
-        self.add(original, replacement)
-        return replacement
+        self._pairs.append((original, replacement))
 
     def method(self, owner: type, name: str, guarded: Function) -> None:
-        self.patches.set(owner, name, self._while_active(getattr(owner, name), guarded))
+        self._patches.set(owner, name, self._while_active(getattr(owner, name), guarded))
 
     def install(self) -> None:
-        self.active = True
-        self.patches.callback(self._uninstall)
+        self._active = True
+        self._patches.callback(self._uninstall)
         _rebind(self._pairs)
 
     def _uninstall(self) -> None:
-        self.active = False
+        self._active = False
         # A fresh search also finds the modules that were imported meanwhile.
         _rebind([(replacement, original) for original, replacement in self._pairs])
 
@@ -64,7 +60,7 @@ class Replacements:
 
         @functools.wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return (guarded if self.active else original)(*args, **kwargs)
+            return (guarded if self._active else original)(*args, **kwargs)
 
         return call
 

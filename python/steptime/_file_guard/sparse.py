@@ -2,6 +2,7 @@
 
 import _io
 import json
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ LARGE_TENSOR_BYTES = 256 << 10
 
 
 def write_safetensors(
-    path: str,
+    path: Any,
     tensors: dict[str, torch.Tensor],
     metadata: dict[str, str] | None,
     type_names: dict[torch.dtype, str],

@@ -81,7 +81,7 @@ class Recorder {
   void note_math_attention(const LaunchSite& site, std::size_t position, std::uint64_t first_node,
                            std::uint64_t next_node);
   // `samples` is 0 where unknown.
-  void note_batch(const DataLoading& loader, std::int64_t samples = 0);
+  void note_batch(const DataLoading& loader, std::int64_t samples = 0, bool begins_epoch = false);
   void note_survey(const LoaderSurvey& survey) { survey_ = survey; }
   // Says that the step just ended, after the steps were settled, stands for batches that were only looked at: `share`
   // of them for each that was served.
@@ -146,6 +146,7 @@ class Recorder {
     std::size_t position;
     int loader;
     std::int64_t samples;
+    bool begins_epoch;
   };
 
   struct OperatorDigest {
@@ -174,6 +175,8 @@ class Recorder {
   [[nodiscard]] std::span<const TopLevelCall> calls_between(std::size_t begin, std::size_t end) const;
   [[nodiscard]] std::int64_t samples_between(std::size_t begin, std::size_t end, bool accumulates) const;
   [[nodiscard]] std::int64_t loaded_samples(std::span<const Progress> edges, bool accumulates) const;
+  [[nodiscard]] bool validates_between(std::size_t begin, std::size_t end) const;
+  [[nodiscard]] std::size_t short_batches() const;
   [[nodiscard]] std::string input_between(std::size_t begin, std::size_t end) const;
   [[nodiscard]] std::vector<Assumption> assumptions_before(std::size_t position) const;
 

@@ -1,0 +1,26 @@
+// The process between steptime and a child. It outlives a kill of steptime, to end all that the child started.
+#pragma once
+
+#include <csignal>
+
+namespace steptime {
+
+// The descriptor on which a child finds the one that it was given.
+constexpr int given_descriptor = 3;
+
+struct KeptJob {
+  char* const* command;
+  int given;             // -1 for none
+  int line;              // to steptime, which sends signals' numbers as bytes, and gets a KeeperReport
+  sigset_t signal_mask;  // the child's
+};
+
+struct KeeperReport {
+  int start_error = 0;
+  int wait_status = SIGKILL;
+};
+
+// For a fork of steptime in which all signals are blocked.
+[[noreturn]] void keep(const KeptJob& job) noexcept;
+
+}  // namespace steptime
