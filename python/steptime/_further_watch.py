@@ -3,6 +3,7 @@
 It now reaches what it does after an epoch or at its end, with made-up weights: an upload, a message, a long wait.
 """
 
+import contextlib
 import os
 import signal
 import socket
@@ -24,6 +25,12 @@ POLL_SECONDS = 0.25
 WAKE = signal.SIGRTMIN + 7  # one that scripts leave alone
 
 
+def _flush_output() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):  # the script may have closed or replaced it
+            stream.flush()
+
+
 class FurtherWatch:
     """`stop` takes the reason, and does not return. `is_patient` lets the script be quiet for as long as it likes."""
 
@@ -34,9 +41,12 @@ class FurtherWatch:
         self._gaps: list[float] = []  # the two longest
         self._steps_waited_for = (-1, 0.0)
         self._is_on = self.has_begun = False
+        self._silence = Patches()
 
     def begin(self) -> None:
         self._is_on = self.has_begun = True
+        if not self._is_patient:
+            self._drop_output()
         sys.addaudithook(self._audit)
         when_imported(Patches(), "huggingface_hub.hf_api", self._stop_at_uploads)
         if not self._is_patient and threading.current_thread() is threading.main_thread():
@@ -45,6 +55,7 @@ class FurtherWatch:
 
     def end(self) -> None:
         self._is_on = False
+        self._silence.close()
 
     def note_progress(self) -> None:
         now = time.monotonic()
@@ -57,6 +68,16 @@ class FurtherWatch:
         if steps != self._steps_waited_for[0] or self._is_compiling():
             self._steps_waited_for = steps, time.monotonic()
         return not self._is_patient and time.monotonic() - self._steps_waited_for[1] > TRIAL_SECONDS
+
+    def _drop_output(self) -> None:
+        """Hundreds of lines of made-up losses would bury the report."""
+        _flush_output()
+        with open(os.devnull, "w") as nowhere:
+            for descriptor in 1, 2:
+                self._silence.callback(os.close, kept := os.dup(descriptor))
+                self._silence.callback(os.dup2, kept, descriptor)
+                os.dup2(nowhere.fileno(), descriptor)
+        self._silence.callback(_flush_output)
 
     def _stop_at(self, reason: str) -> None:
         if self._is_on and os.getpid() == self._process and not self._is_compiling():

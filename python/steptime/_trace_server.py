@@ -1,7 +1,7 @@
 """Traces one script many times for `steptime plan`, in a fork each time, so that its libraries are imported once.
 
-Its argument is the script, and its descriptor 3 a socket. A request is the arguments of _runner, each ended by a NUL, after a line that
-gives their length in bytes. The answer is a line with the fork's wait status.
+Its argument is the script, and its descriptor 3 a socket. A request is the arguments of _runner, each ended by a NUL,
+after a line that gives their length in bytes. The answer is a line with the fork's wait status.
 """
 
 import ast
