@@ -20,9 +20,11 @@ void check_figure(const JsonNode& parent, std::string_view key, double low, doub
 void check_rates(const JsonNode& parent, std::string_view key, double fp32) {
   const auto rates = parent.find(key);
   if (!rates) return;
-  // Consumer chips have 1/64 of the fp32 rate in fp64, and a measured rate may be as far below it.
-  for (const auto& [format, rate] : rates->raw().items())
-    check_figure(*rates, format, fp32 / 200, fp32 * (format == "fp64" ? 4 : 400), "TFLOP/s");
+  for (const auto& [format, rate] : rates->raw().items()) {
+    // Consumer chips have 1/64 of the fp32 rate in fp64, and Pascal in fp16. A measured rate may be as far below it.
+    const double least = key == "tensor_tflops" && format != "fp64" ? fp32 / 10 : fp32 / 200;
+    check_figure(*rates, format, least, fp32 * (format == "fp64" ? 4 : 400), "TFLOP/s");
+  }
 }
 
 }  // namespace

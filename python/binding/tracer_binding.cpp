@@ -41,6 +41,8 @@ const char* steptime_enter(const char* gpu, Locator locator) {
   });
 }
 
+void steptime_set_subclass_watcher(SubclassWatcher watcher) { host_subclass_watcher = watcher; }
+
 void steptime_leave() { leave(); }
 
 void steptime_set_default_generator(c10::GeneratorImpl* generator) {
@@ -67,8 +69,8 @@ std::uint64_t steptime_later_steps() {
   return if_open([](Recorder& recorder) { return recorder.finder().later_edges().size(); });
 }
 
-void steptime_note_trial_step(double share) {
-  if_open([&](Recorder& recorder) { recorder.note_trial_step(share); });
+bool steptime_note_trial_step(double share) {
+  return if_open([&](Recorder& recorder) { return recorder.note_trial_step(share); });
 }
 
 void steptime_note_survey(std::int64_t batches, bool sizes_differ, bool complete, bool largest_traced) {

@@ -25,7 +25,7 @@ class LookAhead:
         self._loaders: list[BatchSizes] = []
         self._wanted: list[BatchSizes] | None = None  # until the steps are settled
         self._trials: dict[BatchSizes, list[Trial]] = {}
-        self._first_step = 0  # of the trials, among the steps after settling
+        self._first_step = 0  # of the present trial, among the steps after settling
         self._steps_each = STEPS_FOR_EACH_TRIAL
         self._trials_run = 0
 
@@ -56,9 +56,10 @@ class LookAhead:
         trials = max(self._trials.values(), key=len, default=[])
         if not trials:
             return not self._wanted or steps >= STEPS_FOR_EACH_TRIAL
-        if self._trials_run < len(trials) and steps - self._first_step == (self._trials_run + 1) * self._steps_each:
-            _tracer.note_trial_step(trials[self._trials_run].share)
+        is_due = self._trials_run < len(trials) and steps >= self._first_step + self._steps_each
+        if is_due and _tracer.note_trial_step(trials[self._trials_run].share):
             self._trials_run += 1
+            self._first_step = steps
         return self._trials_run == len(trials)
 
     def report(self) -> None:

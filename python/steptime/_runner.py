@@ -5,17 +5,14 @@ named `answered` shows that the step was steady, should the process die while it
 """
 
 import json
-import os
 import shlex
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
-from . import _core
-from ._core import InputError, encode
 from ._results import Trace
-from ._script_run import ScriptRun
+from ._script_run import ScriptRun, ending_at_refusals
 
 
 class VirtualRun(ScriptRun):
@@ -96,9 +93,5 @@ class VirtualRun(ScriptRun):
 
 def main() -> None:
     scratch, gpu, timeout, settings, *argv = sys.argv[1:]
-    try:
+    with ending_at_refusals(Path(scratch)):
         VirtualRun(Path(scratch), gpu, float(timeout), json.loads(settings), argv).run()
-    except (InputError, ImportError, MemoryError) as error:
-        message = str(error) or "this machine ran out of memory"
-        _core.write_file(os.fsencode(Path(scratch, "input-error")), encode(message))
-        os._exit(0)  # torch is half patched, and may abort as it is torn down

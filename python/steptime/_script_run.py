@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import errno
 import faulthandler
+import mmap
 import os
 import sys
 import threading
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 MOST_UPDATES_WITHOUT_GPU = 20
 GRACE_SECONDS = 10
+LEAST_SPARE_BYTES = 16 << 20
 _WORKER_KILLED = "is killed by signal: Killed"  # a DataLoader's; nothing but the kernel does that
 
 
@@ -39,6 +41,10 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def is_out_of_host_memory(error: BaseException) -> bool:
+    try:  # native code that finds no memory may raise anything
+        mmap.mmap(-1, LEAST_SPARE_BYTES).close()
+    except (OSError, MemoryError):
+        return True
     signs = "DefaultCPUAllocator: can't allocate", "std::bad_alloc", os.strerror(errno.ENOMEM), _WORKER_KILLED
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in signs)
@@ -54,6 +60,17 @@ def _print_traceback(error: BaseException) -> None:
         link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(own_folder)]
         link = link.__cause__ or link.__context__
     print(*report.format(), sep="", end="", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def ending_at_refusals(scratch: Path) -> Iterator[None]:
+    """For what goes wrong outside the script. torch may be half patched, so the interpreter is not torn down."""
+    _core.explain_aborts(os.fsencode(scratch))
+    try:
+        yield
+    except (InputError, ImportError, MemoryError) as error:
+        _core.write_file(os.fsencode(scratch / "input-error"), encode(str(error) or "this machine ran out of memory"))
+        os._exit(0)
 
 
 class ScriptRun(abc.ABC):
@@ -77,7 +94,6 @@ class ScriptRun(abc.ABC):
 
     def run(self) -> NoReturn:
         faulthandler.enable(all_threads=False)
-        _core.explain_aborts(os.fsencode(self._scratch))
         self._open()
         if self._timeout > 0:
             threading.Thread(target=self._watch, daemon=True).start()

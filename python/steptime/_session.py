@@ -18,6 +18,7 @@ from ._distributed import World, simulate_world
 from ._file_guard import FileGuard
 from ._foreign_kernels import watch_foreign_kernels
 from ._hooks import StepHooks
+from ._host_subclasses import watch_host_subclass
 from ._look_ahead import LookAhead
 from ._model_libraries import patch_model_libraries
 from ._patches import Patches
@@ -59,6 +60,7 @@ class Session:
                 "real CUDA is already initialised in this process; enter VirtualGpu before any use of the GPU"
             )
         checked(_tracer.enter(encode(json.dumps(self._gpu)), locator))
+        _tracer.set_subclass_watcher(watch_host_subclass)
         patches = self._patches
         patches.callback(_tracer.leave)
         try:

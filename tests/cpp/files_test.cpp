@@ -30,7 +30,8 @@ std::string with(const std::string& text, const char* pointer, const json& value
 }
 
 TEST(TraceFile, EveryVersionOpensWhole) {
-  for (const char* sample : {SAMPLES "/trace-v1.json", SAMPLES "/trace-v1-full.json", SAMPLES "/trace-v2.json"}) {
+  for (const char* sample :
+       {SAMPLES "/trace-v1.json", SAMPLES "/trace-v1-full.json", SAMPLES "/trace-v2.json", SAMPLES "/trace-v3.json"}) {
     const std::string text = read_text(sample);
     EXPECT_EQ(json::parse(trace_to_json(trace_from_json(text))), json::parse(text)) << sample;
   }
@@ -61,7 +62,8 @@ TEST(TraceFile, FaultsAreNamed) {
 }
 
 class DamagedTrace : public testing::TestWithParam<const char*> {};
-INSTANTIATE_TEST_SUITE_P(Samples, DamagedTrace, testing::Values("/trace-v1-full.json", "/trace-v2.json"));
+INSTANTIATE_TEST_SUITE_P(Samples, DamagedTrace,
+                         testing::Values("/trace-v1-full.json", "/trace-v2.json", "/trace-v3.json"));
 
 TEST_P(DamagedTrace, GivesAReportOrAnInputError) {
   const std::string good = read_text(std::string(SAMPLES) + GetParam());
@@ -91,6 +93,10 @@ TEST(DeviceFile, FaultsAreNamed) {
       {with(good, "/memory_bandwidth_gb_s", 0), "memory_bandwidth_gb_s is 0"},
       {with(good, "/memory_bandwidth_gb_s", "1,000"), "without quotes"},
       {with(good, "/vector_tflops/fp32", 20e12), "vector_tflops.fp32 is"},
+      {with(good, "/boost_clock_mhz", 1.7), "boost_clock_mhz is 1.7, which looks like the wrong unit"},
+      {with(good, "/memory_bandwidth_gb_s", 3.35), "memory_bandwidth_gb_s is 3.35, which looks like the wrong unit"},
+      {with(good, "/vector_tflops/fp32", 20'000), "vector_tflops.fp32 is 20000, which looks like the wrong unit"},
+      {with(good, "/tensor_tflops/bf16", 0.1), "tensor_tflops.bf16 is 0.1, which looks like the wrong unit"},
       {with(good, "/tensor_tflops/bfloat16", 100), "unknown key \"bfloat16\""},
       {with(good, "/memory_mib", nullptr), "lacks \"memory_mib\""},
   };

@@ -115,6 +115,12 @@ TEST(Plan, ReadsPricesAndAmountsAsPeopleWriteThem) {
   const std::string path = testing::TempDir() + "prices-" + std::to_string(::getpid());
   write_atomically(path, "\xEF\xBB\xBFGPU,Price\r\n\"H100\",$2.50 # today\r\n\r\nt4 = 1\r\n");
   EXPECT_EQ(read_prices({path, "t4=0.5,l4=0.8"}), (Prices{{"h100-sxm-80gb", 2.5}, {"t4", 0.5}, {"l4", 0.8}}));
+  write_atomically(path, "GPU;Preis;\r\nH100;2,50 \u20AC;\r\nt4;\"0,526\"\r\n;;\r\n");
+  EXPECT_EQ(read_prices({path}), (Prices{{"h100-sxm-80gb", 2.5}, {"t4", 0.526}}));
+  for (const char* unclear : {"h100;1,250", "h100,2,50"}) {
+    write_atomically(path, unclear);
+    EXPECT_THROW(std::ignore = read_prices({path}), InputError) << unclear;
+  }
   ::unlink(path.c_str());
   EXPECT_EQ(parse_amount("1.5b", "--tokens"), 1.5e9);
   EXPECT_EQ(parse_amount("2e3", "--steps"), 2000);

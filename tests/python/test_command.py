@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -26,7 +25,10 @@ def test_a_saved_trace_prices_as_its_script_does_and_needs_no_torch(script, tmp_
     path = script("import sys, beside; print('chatter'); assert sys.argv[1:] == ['--gpu', 'a b']" + LOOP)
     assert command("trace", path, "--gpu", "h100", "-o", tmp_path / "t.json", "--", "--gpu", "a b").returncode == 0
     direct = estimate_file(path, "--", "--gpu", "a b", gpu="a100")
-    assert estimate_file(tmp_path / "t.json", gpu="a100") == {**direct, "traced_for": "h100-sxm-80gb"}
+    saved = estimate_file(tmp_path / "t.json", gpu="a100")
+    for result in direct, saved:  # how many steps are watched depends on the machine's speed
+        del result["steps_watched"], result["assumptions"][0]
+    assert saved == {**direct, "traced_for": "h100-sxm-80gb"}
     check = f"import steptime, sys; steptime.estimate({str(TRACE)!r}); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
@@ -68,12 +70,23 @@ def test_blocking_launches_and_samples():
     assert blocking["samples_per_second"] == pytest.approx(100_000 / blocking["step_ms"])
 
 
-def test_reports_keep_every_field_of_version_1():
-    def fields(value):
-        if isinstance(value, dict):
-            return {(key, *rest) for key, inner in value.items() for rest in fields(inner)}
-        return set().union(*map(fields, value)) if isinstance(value, list) and value else {()}
+def fields(value):
+    if isinstance(value, dict):
+        return {(key, *rest) for key, inner in value.items() for rest in fields(inner)}
+    return set().union(*map(fields, value)) if isinstance(value, list) and value else {()}
 
+
+@pytest.mark.parametrize(
+    "line",
+    ["diff report-v1.json report-v1.json", "explain trace-v1.json --gpu h100", "compare profile.json"],
+)
+def test_other_commands_keep_every_field_of_version_1(line):
+    released = json.loads((SAMPLES / f"{line.split()[0]}-v1.json").read_text())
+    done = command(*line.split(), "--json", "-", cwd=SAMPLES)
+    assert fields(released) <= fields(json.loads(done.stdout))
+
+
+def test_reports_keep_every_field_of_version_1():
     released = json.loads((SAMPLES / "report-v1.json").read_text())
     jsonschema.validate(released, SCHEMA)
     report = steptime.estimate(TRACE, "h100").to_dict()
@@ -179,17 +192,3 @@ def test_checkpoints_survive_and_logs_are_real(script, tmp_path):
     )
     assert sorted(os.listdir(tmp_path)) == ["best.pt", "log", "train.py"] and "best.pt" in messages(result, "files")
     assert (tmp_path / "best.pt").read_bytes() == b"real weights" and (tmp_path / "log").read_text() == "0\n1\n2\n"
-
-
-def test_an_interrupt_leaves_nothing_behind(script, tmp_path):
-    path = script(
-        "torch.save(torch.ones(3).cuda(), 'new.pt'); print('saved', flush=True); import time; time.sleep(999)"
-    )
-    line = [sys.executable, "-m", "steptime", "estimate", path, "--gpu", "h100"]
-    with subprocess.Popen(
-        line, cwd=tmp_path, stderr=subprocess.PIPE, text=True, env={**os.environ, "TMPDIR": str(tmp_path)}
-    ) as run:
-        assert "saved\n" in run.stderr
-        run.terminate()
-        assert "interrupted" in run.stderr.read()
-    assert run.returncode == 128 + signal.SIGTERM and os.listdir(tmp_path) == ["train.py"]

@@ -1,13 +1,17 @@
 """The file guard, with real files and CPU tensors."""
 
 import builtins
+import contextlib
+import ctypes
 import glob
 import gzip
 import io
 import os
 import pickle
+import random
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import tarfile
@@ -18,13 +22,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import steptime
 import torch
+import torchvision
 from safetensors.torch import load_file, save_file
 from steptime._file_guard import FileGuard
 from torch import save
 
 WEIGHTS = {"w": torch.arange(6.0)}
+EARLY = {"open": open}  # out of the reach of any patch
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
@@ -54,7 +59,7 @@ def work(tmp_path, monkeypatch):
 def scratch(request, tmp_path):
     with tempfile.TemporaryDirectory(dir=tmp_path if request.param.startswith("same") else "/dev/shm") as name:
         yield Path(name)
-        assert set(os.listdir(name)) <= {"links"}
+        assert not os.listdir(name)
 
 
 @pytest.fixture
@@ -453,15 +458,156 @@ with FileGuard(lambda: 0, lambda: True, pathlib.Path(sys.argv[1])):
 """
 
 
-def test_a_kill_leaves_only_the_journalled_links(tmp_path, unchanged):
-    package_parent = Path(steptime.__file__).parents[1]
-    environment = {**os.environ, "PYTHONPATH": str(package_parent)}
-    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path], env=environment).returncode == -signal.SIGKILL
-    links = [path for path in (tmp_path / "links").read_text().split("\0") if os.path.islink(path)]
-    assert sorted(map(os.path.basename, links)) == ["backup", "new.pt"]
-    for link in links:
-        assert Path(os.readlink(link)).is_relative_to(tmp_path)
-        os.unlink(link)
+def test_a_kill_leaves_nothing_in_the_project(tmp_path, unchanged):
+    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path]).returncode == -signal.SIGKILL
+
+
+def write_profile(path):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.ones(2)
+    profile.export_chrome_trace(path)
+
+
+def write_with_c(path):
+    library = ctypes.CDLL("libz.so.1")
+    library.gzopen.restype = ctypes.c_void_p
+    library.gzclose(ctypes.c_void_p(library.gzopen(path.encode(), b"wb")))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: np.savetxt(path, np.ones(3)),
+        lambda path: np.ones(3).tofile(path),
+        lambda path: np.memmap(path, mode="r+").fill(1),
+        lambda path: torch.from_file(path, shared=True, size=64).fill_(1),
+        lambda path: torchvision.io.write_png(torch.zeros(3, 4, 4, dtype=torch.uint8), path),
+        lambda path: EARLY["open"](path, "a").write("more"),
+        write_profile,
+        write_with_c,
+    ],
+)
+def test_writers_that_go_past_pythons_open(guard, work, unchanged, write):
+    with guard() as active:
+        write("notes.txt")
+        assert Path("notes.txt").read_bytes() != b"real"
+    assert str(work / "notes.txt") in active.withheld
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_an_existing_database(guard, journal):
+    with contextlib.closing(sqlite3.connect("runs.db")) as database:
+        database.executescript(f"pragma journal_mode={journal}; create table runs(loss)")
+    before = snapshot()
+    with guard():
+        database = sqlite3.connect("runs.db", isolation_level=None)
+        database.execute("insert into runs values (1)")
+        assert database.execute("select * from runs").fetchall() == [(1,)]
+        assert subprocess.check_output("ls").count(b"runs.db") == 1
+        database.close()
+    assert snapshot() == before
+
+
+def test_a_library_that_is_loaded_later(tmp_path, work, unchanged):
+    (tmp_path / "late.c").write_text('#include <stdio.h>\nvoid save(void) { fclose(fopen("old.pt", "w")); }')
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-z,now", "-o", "late.so", "late.c"], cwd=tmp_path, check=True)
+    with FileGuard(lambda: 0, lambda: True):
+        ctypes.CDLL(str(tmp_path / "late.so")).save()
+        assert os.path.getsize("old.pt") == 0
+
+
+def test_child_programs_read_private_temporary_files_which_cannot_become_checkpoints(guard, unchanged):
+    with guard():
+        folder = tempfile.mkdtemp()
+        Path(folder, "model").write_bytes(b"made up")
+        Path(folder, "left").write_bytes(b"made up")
+        assert subprocess.check_output(["cat", f"{folder}/model"]) == b"made up"
+        shutil.move(f"{folder}/model", "model.pkl")
+        assert Path("model.pkl").read_bytes() == b"made up"
+    os.rmdir(folder)
+
+
+def test_a_new_checkpoints_folder_goes_whole(guard, unchanged):
+    with guard():
+        os.makedirs("out/checkpoint-500")
+        Path("out/checkpoint-500/config.json").write_text("{}")
+        save(WEIGHTS, "out/checkpoint-500/model.pt")
+
+
+def test_after_the_seal_nothing_lasts(guard):
+    with guard() as active, open("open.log", "w") as log:
+        log.write("before")
+        Path("own.txt").write_text("before")
+        Path("gone.txt").write_text("before")
+        active.seal()
+        log.write(" after")
+        for name in "own.txt", "gone.txt", "notes.txt":
+            with open(name, "a") as file:
+                file.write(" after")
+        os.remove("gone.txt")
+        os.mkdir("results")
+        Path("results/a.txt").write_text("made up")
+        assert Path("own.txt").read_text() == "before after"
+    assert [Path(name).read_text() for name in ("open.log", "own.txt", "notes.txt")] == ["before", "before", "real"]
+    assert not os.path.exists("results") and not os.path.exists("gone.txt")
+
+
+def seen(folder):
+    """As a script finds it, links and all."""
+    return {
+        str(path.relative_to(folder)): os.readlink(path) if path.is_symlink() else path.is_dir() or path.read_bytes()
+        for parent, folders, files in os.walk(folder)
+        for path in (Path(parent, name) for name in folders + files)
+    }
+
+
+def random_changes(seed):
+    """Makes them in the working folder, and returns what came of each."""
+    chance, outcomes = random.Random(seed), []
+    names = [
+        "old.pt",
+        "notes.txt",
+        "run",
+        "run/inner",
+        "run/model.pt",
+        "latest",
+        "latest/a",
+        "a",
+        "a/b",
+        "run/inner/a.txt",
+    ]
+    changes = [
+        lambda one, _: Path(one).write_bytes(chance.randbytes(4)),
+        lambda one, _: Path(one).write_text(str(chance.random())),
+        lambda one, _: Path(one).open("ab", buffering=0).write(b"+"),  # noqa: SIM115
+        lambda one, _: os.mkdir(one),
+        lambda one, _: os.remove(one),
+        lambda one, _: os.rmdir(one),
+        lambda one, _: shutil.rmtree(one),
+        lambda one, other: os.symlink(other, one),
+        os.rename,
+        os.rename,
+        shutil.copyfile,
+    ]
+    for _ in range(60):
+        change, one, other = chance.choice(changes), chance.choice(names), chance.choice(names)
+        try:
+            change(one, other)
+            outcomes.append((changes.index(change), one, other, seen(".")))
+        except OSError:
+            outcomes.append((changes.index(change), one, other, "failed"))
+    return outcomes
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_script_sees_what_it_would_without_the_guard(guard, work, scratch, tmp_path, seed):
+    before = snapshot()
+    os.chdir(shutil.copytree(work, tmp_path / "unguarded", symlinks=True))
+    expected = random_changes(seed)
+    os.chdir(work)
+    with guard(scratch=scratch):
+        assert random_changes(seed) == expected
+    assert snapshot().items() >= before.items()
 
 
 def test_everything_is_restored(guard):

@@ -71,7 +71,7 @@ def test_steps_that_differ_give_a_spread(script):
         script(looped(SGD, "layer(x.repeat(100 + 200 * (i % 2), 1)).sum().backward(); optimizer.step()"))
     )
     fastest, slowest = result["step_ms_spread"]
-    assert result["matmul_flops"] == 2 * 200 * PRODUCT and "mean of 8" in messages(result, "step")
+    assert result["matmul_flops"] == 2 * 200 * PRODUCT and "repeat every 2" in messages(result, "step")
     assert 2 * fastest < slowest and result["step_ms"] == pytest.approx((fastest + slowest) / 2)
 
 

@@ -13,6 +13,18 @@
 
 namespace steptime::file_guard {
 
+namespace {
+
+// Without its weights, such a folder would break a later run that resumes from the newest.
+bool is_named_like_a_checkpoint(const std::string& folder) {
+  const std::string name = folder.substr(folder.rfind('/') + 1);
+  return !name.empty() && std::isdigit(static_cast<unsigned char>(name.back())) != 0 &&
+         (name.starts_with("checkpoint") || name.starts_with("ckpt") || name.starts_with("step") ||
+          name.starts_with("global_step"));
+}
+
+}  // namespace
+
 void Records::create() const {
   for (const char* part : {"", "/overlays", "/marks", "/drafts"}) checked(::mkdir((root_ + part).c_str(), 0700));
 }
@@ -88,12 +100,18 @@ void Records::remove() const {
   std::vector<std::string> marked;
   for (const auto& file : fs::directory_iterator(root_ + "/marks", ignored))
     marked.push_back(target_of(file.path()).erase(0, 1));
+  const auto had_temporary_files = [&](const std::string& folder) {
+    return mark_of(folder) == Mark::made && is_folder(overlay_of(folder));
+  };
   for (const bool links : {false, true}) {
     for (std::string path : marked) {
       try {
         const Mark mark = mark_of(path);
-        const bool goes = links ? mark == Mark::made && !fs::exists(path)
-                                : mark == Mark::passing || (mark == Mark::made && is_folder(overlay_of(path)));
+        const std::string folder = folder_of(path);
+        const bool is_of_a_checkpoint = is_named_like_a_checkpoint(folder) && had_temporary_files(folder);
+        const bool goes =
+            links ? mark == Mark::made && !fs::exists(path)
+                  : mark == Mark::passing || had_temporary_files(path) || (mark != Mark::none && is_of_a_checkpoint);
         while (goes && fs::remove(path) && mark_of(folder_of(path)) == Mark::made) path = folder_of(path);
       } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): a folder that is not empty stays
       }

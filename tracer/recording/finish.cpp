@@ -5,6 +5,7 @@
 #include "steptime/error.h"
 #include "steptime/recorder.h"
 #include "tracer/recording/block_roles.h"
+#include "tracer/recording/course.h"
 #include "tracer/recording/step_notes.h"
 #include "tracer/recording/trace_cutter.h"
 
@@ -53,6 +54,21 @@ std::vector<DataLoading> Recorder::loaders_between(std::size_t begin, std::size_
   std::erase_if(loaders,
                 [](const DataLoading& loader) { return loader.batches_per_step == 0 || loader.batch_seconds == 0; });
   return loaders;
+}
+
+bool Recorder::note_trial_step(double share) {
+  const std::vector<Progress> edges = finder_.later_edges();
+  if (const std::size_t count = edges.size(); count > 1 && finder_.settled()) {
+    const FoundSteps found = finder_.settled().value_or(FoundSteps());
+    std::size_t as_busy = 0;
+    for (std::size_t step = 0; step + 1 < found.watched.size(); ++step)
+      as_busy += done_in(found.watched, step).launches >= done_in(edges, count - 2).launches ? 1 : 0;
+    const Progress before = count > 2 ? edges[count - 3] : found.watched.back();
+    const bool busier = done_in(edges, count - 2).launches > edges[count - 2].launches - before.launches;
+    if (busier && 2 * as_busy < found.watched.size() - 1) return false;
+  }
+  trial_shares_[edges.size()] = share;
+  return true;
 }
 
 // A loader is started, and passes without gradients run until a later batch comes. A rollout or a teacher differs: the

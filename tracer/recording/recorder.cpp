@@ -56,6 +56,7 @@ int Recorder::add_operator(Operator op) {
 
 void Recorder::launch(int op, const CallContext& context) {
   if (compiling_) return;
+  if (context.in_backward) count_this_threads_waits();
   log_launch({.op = op,
               .module = module_of(context),
               .phase = phase_of(context),

@@ -10,6 +10,7 @@
 namespace steptime {
 namespace {
 
+constexpr double small_share = 0.1;
 constexpr double large_share = 0.25;  // of the work: enough to change what someone would rent
 
 void note(StepNotes& notes, std::string message, std::string headline = "") {
@@ -89,6 +90,7 @@ class ChoiceNotes {
     if (first_typical_ < 2) return;
     const auto steps = static_cast<double>(first_typical_);
     const double ratio = (run_.edges[first_typical_].work - run_.edges[0].work) / steps / mean_work_;
+    if (std::abs(ratio - 1) < small_share) return;
     const bool matters =
         std::abs(ratio - 1) > large_share && steps > large_share * static_cast<double>(found_.steps_run);
     note(notes_,

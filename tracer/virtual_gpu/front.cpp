@@ -112,6 +112,11 @@ void front(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   if (route == Route::python_operator && !adopted) return run_python_operator(call, keys, stack);
   const HostCall on_host = adopted ? HostCall::none : host_call_of(call);
   if (on_host == HostCall::composite) return run_watching_inside(op, keys, stack);
+  if (on_host == HostCall::subclass) {
+    host_subclass_watcher(true);
+    const auto stop = c10::make_scope_exit([] { host_subclass_watcher(false); });
+    return run_watching_inside(op, keys, stack);
+  }
   if (on_host == HostCall::kernel) return run_host_kernel(call, keys, stack);
   const bool large_on_host = touches_large_host_tensor(call);
   if (route == Route::fills_or_copies && !adopted && (large_on_host || !call.arguments[0].isTensor())) {

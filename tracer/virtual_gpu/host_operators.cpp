@@ -1,5 +1,7 @@
 #include "tracer/virtual_gpu/host_operators.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 #include <set>
 
 #include "tracer/virtual_gpu/session.h"
@@ -32,6 +34,16 @@ bool works_on_large_host_tensors(const Call& call) {
                    c10::multiply_integers(call["size"].toIntVector()) >= least_elements);
 }
 
+bool is_on_host_subclasses(const Call& call) {
+  bool subclass = false;
+  bool on_host = true;
+  for_each_tensor(call.arguments, [&](const at::Tensor& tensor) {
+    on_host = on_host && tensor.key_set().has_backend(c10::BackendComponent::CPUBit);
+    subclass = subclass || tensor.unsafeGetTensorImpl()->is_python_dispatch();
+  });
+  return subclass && on_host && c10::impl::TorchDispatchModeTLS::stack_len() == 0 && SessionLock()->recorder.gpu_used();
+}
+
 }  // namespace
 
 HostCall host_call_of(const Call& call) {
@@ -39,8 +51,9 @@ HostCall host_call_of(const Call& call) {
   static const std::set<std::string_view> without_work{"aten::empty",       "aten::empty_strided", "aten::set_",
                                                        "aten::resize_",     "aten::is_pinned",     "aten::is_set_to",
                                                        "aten::_unsafe_view"};
-  if (loading_data || !works_on_large_host_tensors(call) || !call.name().starts_with("aten::") ||
-      without_work.contains(call.name()) || !SessionLock()->recorder.gpu_used())
+  if (loading_data || !call.name().starts_with("aten::")) return HostCall::none;
+  if (is_on_host_subclasses(call)) return HostCall::subclass;
+  if (!works_on_large_host_tensors(call) || without_work.contains(call.name()) || !SessionLock()->recorder.gpu_used())
     return HostCall::none;
   if (!call.op.hasKernelForDispatchKey(c10::DispatchKey::CPU) && !whole.contains(call.name()))
     return HostCall::composite;

@@ -8,12 +8,17 @@ namespace steptime::vgpu {
 enum class HostCall : std::uint8_t {
   none,       // it is small, a view, or concerns the GPU
   composite,  // its parts are to be recorded
+  subclass,   // its class makes the real calls, as for FSDP's offloaded shards
   kernel,
 };
 
 [[nodiscard]] HostCall host_call_of(const Call& call);
 
 void record_host_operator(const Call& call, std::span<const c10::IValue> results);
+
+// torch hides a subclass's own calls from the front. Python brings them back while this is told true.
+using SubclassWatcher = void (*)(bool watching);
+inline SubclassWatcher host_subclass_watcher = [](bool) {};
 
 // A DataLoader's work on this thread is timed apart, and is not recorded.
 void set_loading_data(bool loading);

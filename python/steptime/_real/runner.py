@@ -8,12 +8,12 @@ import json
 import sys
 from pathlib import Path
 
-from .._core import InputError
+from .._script_run import ending_at_refusals
 
 
 def main() -> None:
     scratch, job, timeout, *argv = sys.argv[1:]
-    try:
+    with ending_at_refusals(Path(scratch)):
         from .ranks import FollowingRun
         from .session import RealRun
 
@@ -21,5 +21,3 @@ def main() -> None:
         if settings["follows"]:
             FollowingRun(Path(scratch), settings["gpu"], argv).run()
         RealRun(Path(scratch), settings, float(timeout), argv).run()
-    except (InputError, ImportError) as error:
-        Path(scratch, "input-error").write_text(str(error))

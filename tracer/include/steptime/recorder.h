@@ -84,8 +84,8 @@ class Recorder {
   void note_batch(const DataLoading& loader, std::int64_t samples = 0, bool begins_epoch = false);
   void note_survey(const LoaderSurvey& survey) { survey_ = survey; }
   // Says that the step just ended, after the steps were settled, stands for batches that were only looked at: `share`
-  // of them for each that was served.
-  void note_trial_step(double share) { trial_shares_[finder_.later_edges().size()] = share; }
+  // of them for each that was served. False, with nothing noted, where it also held rarer work, such as a checkpoint.
+  bool note_trial_step(double share);
   [[nodiscard]] std::size_t position() const { return log_.size(); }
 
   void mark_token(int token);

@@ -1,0 +1,28 @@
+"""Shows the tracer what an offloaded DTensor computes on its shard, which is a plain tensor on the host."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from . import _tracer
+
+FRONT_KEY = torch._C._dispatch_key_parse("TESTING_ONLY_GenericMode")  # as in tracer/virtual_gpu/call.h
+
+
+class _ThroughTheFront(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it goes first, and its calls come back here
+        if torch._C._len_torch_dispatch_stack() > 0 or set(types) - {torch.Tensor}:  # such as its fake tensors
+            return func(*args, **(kwargs or {}))
+        with torch._C._SetExcludeDispatchKeyGuard(FRONT_KEY, False):
+            return func(*args, **(kwargs or {}))
+
+
+@_tracer.SubclassWatcher
+def watch_host_subclass(watching: bool) -> None:
+    if watching:
+        torch._C._push_on_torch_dispatch_stack(_ThroughTheFront())
+    else:
+        torch._C._pop_torch_dispatch_stack(None)

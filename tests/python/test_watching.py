@@ -1,0 +1,126 @@
+"""What a longer look at a run finds: its pattern, its largest batch, and whether "fits" can be said."""
+
+import csv
+import json
+import os
+
+import pytest
+from support import command, estimate_file, messages, results_of
+
+SETUP = """
+import random; random.seed(0)
+layer = nn.Linear(512, 512, bias=False).cuda(); optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+def train(rows): layer(torch.empty(rows, 512, device="cuda")).sum().backward(); optimizer.step()
+"""
+ROW = 2 * 2 * 512 * 512  # FLOPs to train on one
+GIB_ROWS = 2**30 // (2 * 512 * 4)  # the input, and the output or its gradient
+
+
+def test_layers_that_are_unfrozen_later(script):
+    body = """
+second = nn.Linear(512, 512, bias=False).cuda(); layer.requires_grad_(False)
+optimizer.add_param_group({"params": second.weight})
+for i in range(10**6):
+    if i == 30: layer.requires_grad_(True)
+    second(layer(torch.empty(64, 512, device="cuda"))).sum().backward(); optimizer.step()
+"""
+    result = estimate_file(script(SETUP + body), "--watch", 1500)
+    assert result["matmul_flops"] == 2.5 * 64 * ROW and result["steps_watched"] >= 1500
+    assert "The first 31 steps differ" in messages(result, "step")
+
+
+def test_a_sampling_loop_is_one_step(script):
+    body = """
+encoder, decoder = nn.Linear(512, 512).cuda(), nn.Linear(512, 512).cuda(); torch.set_grad_enabled(False)
+while True:
+    x = encoder(torch.empty(64, 512, device="cuda"))
+    for _ in range(50): x = layer(x)
+    decoder(x)
+"""
+    assert estimate_file(script(SETUP + body))["matmul_flops"] == 52 * 64 * ROW / 2
+
+
+def test_the_end_of_an_epoch_counts_for_memory_alone(script):
+    body = f"""
+for epoch in range(10**6):
+    for batch in torch.utils.data.DataLoader(range(100), 16): train(len(batch))
+    with torch.no_grad():
+        for batch in torch.utils.data.DataLoader(range(3)): layer(torch.empty({3 * GIB_ROWS}, 512, device="cuda"))
+"""
+    result = estimate_file(script(SETUP + body))
+    assert (result["matmul_flops"], result["samples_per_step"]) == (16 * ROW, 16)
+    assert result["memory"]["peak_allocated_bytes"] > 3 * 2**30 and result["memory"]["verdict"] == "fits"
+    assert "such as validation" in messages(result, "step") and result["headline_warnings"] == []
+
+
+def test_what_follows_the_answer_does_not_reach_the_world(script, tmp_path):
+    body = """
+for i in range(20): train(8); print("loss", i)
+open("results.txt", "w").write("made up")
+import os; os.system("touch uploaded")
+"""
+    done = command("estimate", script(SETUP + body), "--gpu", "h100", cwd=tmp_path)
+    assert done.returncode == 0 and "about to start another program" in " ".join(done.stdout.split())
+    assert os.listdir(tmp_path) == ["train.py"] and "loss 2" in done.stderr and "loss 9" not in done.stderr
+
+
+@pytest.mark.parametrize("ending", ["assert False, 'accuracy too low'", "import os; os.abort()"])
+def test_a_later_failure_does_not_cost_the_answer(script, ending):
+    result = estimate_file(script(f"{SETUP}for i in range(20): train(8)\n{ending}"))
+    assert result["matmul_flops"] == 8 * ROW and "Once its step was steady" in messages(result, "script")
+
+
+LOADED = """
+lengths = [random.randint(100, 200) for _ in range(3000)]; lengths[2900] = {longest}
+loader = torch.utils.data.DataLoader({dataset}, num_workers={workers}, collate_fn=lambda rows: torch.empty(rows[0]))
+for batch in loader: train(len(batch) * 100)
+"""
+
+
+@pytest.mark.parametrize(("longest", "workers", "verdict"), [(20_000, 0, "fits"), (300_000, 2, "does_not_fit")])
+def test_the_loaders_largest_batch_is_traced(script, longest, workers, verdict):
+    path = script(SETUP + LOADED.format(longest=longest, dataset="lengths", workers=workers))
+    result = estimate_file(path, "--look-ahead", 300)
+    assert result["memory"]["verdict"] == verdict
+    assert result["memory"]["peak_allocated_bytes"] == pytest.approx(longest * 100 / GIB_ROWS * 2**30, rel=0.01)
+    assert result["matmul_flops"] == pytest.approx((150 + longest / 3000) * 100 * ROW, rel=0.05)
+
+
+def test_a_loader_too_long_to_look_through_is_uncertain(script):
+    stream = """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        while True: yield random.randint(9, 99)
+"""
+    path = script(SETUP + stream + LOADED.format(longest=0, dataset="Stream()", workers=0))
+    result = estimate_file(path, "--look-ahead", 0.1)
+    assert (result["memory"]["verdict"], result["headline_warnings"][0]) == ("uncertain", "largest batch unknown")
+
+
+def test_an_uncertain_fit_is_in_every_headline_with_the_room_that_is_left(script, tmp_path):
+    body = (
+        f"import sys\nwhile True: train(int(random.randint(500, 1000) / 1000 * {8 * GIB_ROWS} * float(sys.argv[-1])))"
+    )
+    path = script(SETUP + body)
+    done = command(
+        "estimate", path, "--gpu", "h100", "--json", tmp_path / "r.json", "--html", tmp_path / "r.html", "--", 1
+    )
+    memory = results_of(json.loads((tmp_path / "r.json").read_text()))[0]["memory"]
+    assert (memory["fits"], memory["verdict"]) == (True, "uncertain")
+    row = next(line for line in done.stdout.splitlines() if line.startswith("h100"))
+    assert "UNCERTAIN" in row and "largest batch unknown" in row and "times the batch" in row
+    assert "largest batch unknown" in (tmp_path / "r.html").read_text()
+
+    plan = command("plan", path, "--gpu", "h100", "--csv", tmp_path / "p.csv", "--", 1)
+    assert "largest batch unknown" in next(
+        line for line in plan.stdout.splitlines() if "h100" in line and " ms" in line
+    )
+    assert next(csv.DictReader((tmp_path / "p.csv").read_text().splitlines()))["verdict"] == "uncertain"
+
+    assert 5 < memory["batch_room"] < 79 / 8
+    assert not estimate_file(path, "--", 1.3 * memory["batch_room"])["memory"]["fits"]
+
+
+def test_a_failure_in_warm_up_shows_the_peak_that_failed(script):
+    done = command("estimate", script(f"{SETUP}train({100 * GIB_ROWS})\nwhile True: train(8)"), "--gpu", "h100")
+    assert "100 GiB of 79.2 GiB   DOES NOT FIT" in done.stdout
