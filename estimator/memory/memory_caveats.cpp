@@ -65,7 +65,7 @@ std::vector<Assumption> memory_caveats(const MemoryUse& memory, const Trace& tra
     note(fmt::format("Set-up or warm-up peaks higher than the step, at {}; that decides whether it fits.",
                      bytes_text(memory.run_peak_bytes)));
   }
-  if (trace.watched.may_need_more && memory.batch_room > 0) {
+  if (memory.batch_room > 0) {
     const std::string room = fmt::format("{:.{}f}", memory.batch_room, memory.batch_room < 10 ? 1 : 0);
     const std::string& input = trace.watched.largest_input;
     warn(fmt::format("room for {} times the batch", room),

@@ -116,7 +116,7 @@ MemoryUse memory_use(const Trace& trace, const GpuIdentity& gpu) {
     }
   }
   use.may_need_more = trace.watched.may_need_more || use.growth_bytes >= mib;
-  use.batch_room = use.fits ? replayed.batch_room : 0;
+  use.batch_room = use.fits && trace.watched.batch_may_grow ? replayed.batch_room : 0;
   if (is_host(gpu)) use.peak_reserved_bytes = use.run_peak_bytes;
   add_split(use, trace, replayed.modules);
   return use;

@@ -31,13 +31,13 @@ for i in range(10**6):
 
 def test_a_sampling_loop_is_one_step(script):
     body = """
-encoder, decoder = nn.Linear(512, 512).cuda(), nn.Linear(512, 512).cuda(); torch.set_grad_enabled(False)
+encoder, layer, decoder = (nn.Linear(512, 512).cuda() for _ in range(3)); torch.set_grad_enabled(False)
 while True:
     x = encoder(torch.empty(64, 512, device="cuda"))
     for _ in range(50): x = layer(x)
     decoder(x)
 """
-    assert estimate_file(script(SETUP + body))["matmul_flops"] == 52 * 64 * ROW / 2
+    assert estimate_file(script(body))["matmul_flops"] == 52 * 64 * ROW / 2
 
 
 def test_the_end_of_an_epoch_counts_for_memory_alone(script):

@@ -131,6 +131,7 @@ void read_optional_parts(const JsonNode& root, const LiftedEvents& lifted, Trace
   if (const auto watched = root.find("watched")) {
     trace.watched = {.steps = read_amount((*watched)["steps"]),
                      .may_need_more = (*watched)["may_need_more"].flag(),
+                     .batch_may_grow = (*watched)["batch_may_grow"].flag(),
                      .largest_input = (*watched)["largest_input"].text()};
   }
   if (const auto settings = root.find("allocator_settings")) trace.allocator_settings = settings->text();

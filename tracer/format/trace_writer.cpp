@@ -136,6 +136,7 @@ void add_optional_parts(Json& document, const Trace& trace) {
   if (trace.watched != Watched{}) {
     document["watched"] = {{"steps", trace.watched.steps},
                            {"may_need_more", trace.watched.may_need_more},
+                           {"batch_may_grow", trace.watched.batch_may_grow},
                            {"largest_input", trace.watched.largest_input}};
   }
   if (!trace.allocator_settings.empty()) document["allocator_settings"] = trace.allocator_settings;

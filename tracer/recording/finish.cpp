@@ -153,6 +153,7 @@ Trace Recorder::finish(std::string source, std::string torch_version) {
   trace.data_loaders = loaders_between(typical.front().events, typical.back().events, typical.size() - 1);
   trace.watched = {.steps = static_cast<std::int64_t>(found->steps_run),
                    .may_need_more = selection.notes.may_need_more,
+                   .batch_may_grow = selection.notes.batch_may_grow,
                    .largest_input = input_between(selection.fullest.begin.events, selection.fullest.end.events)};
   // A captured graph replays Inductor's kernels without its wrapper.
   trace.compiled = trace.compiled || std::ranges::any_of(trace.operators, [](const Operator& op) {

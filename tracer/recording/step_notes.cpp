@@ -129,7 +129,7 @@ class ChoiceNotes {
          fmt::format("Other work, such as validation or a rollout, came too seldom to show a pattern, and is not "
                      "counted. It was as much as about {:.0f} steps.",
                      extra / mean_work_),
-         share > large_share ? "other work not counted" : "");
+         share > 2 * large_share ? "other work not counted" : "");
   }
 
   // Equal numbers of launches with other peaks mean other sizes. Steps that never recur may differ in any way.
@@ -156,7 +156,7 @@ class ChoiceNotes {
     const LoaderSurvey& survey = run_.survey;
     const bool grows = choice_.course.kind == Course::Kind::growing && !found_.ended;
     if (grows) {
-      notes_.may_need_more = true;
+      notes_.may_need_more = notes_.batch_may_grow = true;
       return note(
           notes_,
           fmt::format("The steps keep growing: the last did {:.2g} times the work of the first. Later ones will "
@@ -172,7 +172,7 @@ class ChoiceNotes {
                                 "traced.",
                                 survey.batches));
       }
-      notes_.may_need_more = true;
+      notes_.may_need_more = notes_.batch_may_grow = true;
       return note(
           notes_,
           survey.largest_traced
@@ -183,7 +183,7 @@ class ChoiceNotes {
           "largest batch unknown");
     }
     if (varies && !found_.ended) {
-      notes_.may_need_more = true;
+      notes_.may_need_more = notes_.batch_may_grow = true;
       note(notes_, "The steps differ in size, and a later one may be larger than any that was watched.",
            "largest batch unknown");
     } else if (survey.batches > 0 && !survey.complete && !survey.sizes_differ) {

@@ -8,6 +8,7 @@ namespace steptime {
 struct StepNotes {
   std::vector<Assumption> notes;
   bool may_need_more = false;  // memory
+  bool batch_may_grow = false;
 };
 
 // For a trace of the steps in `found.edges`.

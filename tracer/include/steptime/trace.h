@@ -181,9 +181,10 @@ struct World {
 
 // How much of the run lies behind a trace.
 struct Watched {
-  std::int64_t steps = 0;      // 0 where unknown
-  bool may_need_more = false;  // memory, in steps that were not seen
-  std::string largest_input;   // its shape, as in "4 x 512"; empty where unknown
+  std::int64_t steps = 0;       // 0 where unknown
+  bool may_need_more = false;   // memory, in steps that were not seen
+  bool batch_may_grow = false;  // and that is why
+  std::string largest_input;    // its shape, as in "4 x 512"; empty where unknown
 
   bool operator==(const Watched&) const = default;
 };
