@@ -1,6 +1,7 @@
 """The sizes of a DataLoader's batches, and a look through those that it has yet to serve."""
 
 import contextlib
+import copy
 import math
 import time
 from collections.abc import Callable
@@ -50,6 +51,14 @@ def size_of(batch: Any) -> int:
     return elements or characters
 
 
+def copy_of(batch: Any) -> Any:
+    """Since a script may change a batch, as by taking its labels out."""
+    try:
+        return copy.deepcopy(batch)
+    except Exception:  # it holds a file, or a tensor with a history
+        return batch
+
+
 def _has_one_size(loader: data.DataLoader[Any]) -> bool:
     """Stacking samples that were drawn at random works only if all have one shape."""
     dataset = loader.dataset
@@ -67,10 +76,26 @@ class BatchSizes:
         self.served: list[int] = []
         self.ahead: list[int] = []
         self.complete = False  # an epoch has been seen to its end
+        # The largest served, if that was before the first update: by a pass for statistics, say, or with no optimizer
+        # state yet beside it.
+        self._untried: list[tuple[int, Any]] = []
+        self._most = 0
         self._last_of_epochs: set[int] = set()
         self._length = math.inf
         with contextlib.suppress(Exception):  # the script itself may never ask
             self._length = len(loader)
+
+    def note_served(self, batch: Any, has_updated: bool) -> None:
+        self.served.append(size := size_of(batch))
+        if has_updated and size >= self._most:
+            self._untried = []
+        elif size > self._most:
+            self._untried = [(size, copy_of(batch))]
+        self._most = max(self._most, size)
+
+    @property
+    def has_untried(self) -> bool:
+        return bool(self._untried) and self.differ
 
     def end_epoch(self) -> None:
         self.complete = True
@@ -89,7 +114,7 @@ class BatchSizes:
         """Uses up the iterator, within the time. The largest batch comes last among those returned."""
         kept: dict[int, tuple[int, Any]] = {}
         differ, began = self.differ, time.monotonic()
-        while not self.ahead or not self._is_out_of_time(time.monotonic() - began, seconds, differ):
+        while not self.complete and not (self.ahead and self._is_out_of_time(time.monotonic() - began, seconds, differ)):
             try:
                 batch = advance()
             except StopIteration:
@@ -105,7 +130,11 @@ class BatchSizes:
             if size_class not in kept or size > kept[size_class][0]:
                 kept[size_class] = size, batch
             on_batch()
-        return self._trials(sorted(kept.values(), key=lambda entry: entry[0])) if kept else []
+        trials = self._trials(sorted(kept.values(), key=lambda entry: entry[0])) if kept else []
+        if self.has_untried and self._most > max(self.ahead, default=0):
+            trials.append(Trial(self._untried[0][1]))
+        self._untried = []
+        return trials
 
     def _is_out_of_time(self, spent: float, seconds: float | None, differ: bool) -> bool:
         each = spent / len(self.ahead)

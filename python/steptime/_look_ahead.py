@@ -1,13 +1,12 @@
 """Once the steps are settled, looks through the loaders that feed them, and has the script run on what that finds."""
 
-import copy
 import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from . import _tracer
-from ._batch_sizes import BatchSizes, Trial, size_of
+from ._batch_sizes import BatchSizes, Trial, copy_of
 
 FEWEST_BATCHES = 3  # a loader that served fewer was only peeked at
 STEPS_FOR_EACH_TRIAL = 2  # a wrapper may fetch one step ahead, so the second is the one that counts
@@ -17,7 +16,8 @@ STEPS_BEHIND_A_THREAD = 12  # and one with a thread of its own, many
 class LookAhead:
     """`seconds` is the time for each loader, or None for the usual."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_updated: Callable[[], bool]) -> None:
+        self._has_updated = has_updated
         self.seconds: float | None = None
         self.on_batch: Callable[[], None] = lambda: None
         self.on_nothing_found: Callable[[], None] = lambda: None
@@ -39,19 +39,19 @@ class LookAhead:
         if self._wanted and sizes in self._wanted:
             self._look(sizes, advance)
         if trials := self._trials.get(sizes):
-            return copy.deepcopy(trials[min(self._trials_run, len(trials) - 1)].batch)  # the script may change it
+            return copy_of(trials[min(self._trials_run, len(trials) - 1)].batch)
         try:
             batch = advance()
         except StopIteration:
             sizes.end_epoch()
             raise
-        sizes.served.append(size_of(batch))
+        sizes.note_served(batch, self._has_updated())
         return batch
 
     def is_done(self) -> bool:
         """For each boundary once the steps are settled."""
         if self._wanted is None:
-            self._wanted = [sizes for sizes in self._feeding() if not sizes.complete and self.seconds != 0]
+            self._wanted = [sizes for sizes in self._feeding() if (not sizes.complete or sizes.has_untried) and self.seconds != 0]
         steps = _tracer.later_steps()
         trials = max(self._trials.values(), key=len, default=[])
         if not trials:
@@ -69,7 +69,7 @@ class LookAhead:
                 max(len(sizes.served) + len(sizes.ahead) for sizes in loaders),
                 loaders[0].differ,
                 all(sizes.complete for sizes in loaders),
-                all(self._trials_run >= len(self._trials.get(sizes, [])) for sizes in loaders),
+                all(self._trials_run >= len(self._trials.get(sizes, [])) and not sizes.has_untried for sizes in loaders),
             )
 
     def _feeding(self) -> list[BatchSizes]:

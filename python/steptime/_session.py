@@ -45,7 +45,7 @@ class Session:
         self.compiler = Compiler(gpu, compile_request)
         self._overrides = overrides
         self.files = FileGuard(_tracer.allocated_bytes, _tracer.gpu_used, scratch)
-        self.look_ahead = LookAhead()
+        self.look_ahead = LookAhead(lambda: self.hooks.updates > 0)
         self._patches = Patches()
         self._in_explicit_step = False
         self.hooks = StepHooks(on_boundary=lambda settled: None, compiler=self.compiler)

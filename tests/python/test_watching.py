@@ -86,6 +86,21 @@ def test_the_loaders_largest_batch_is_traced(script, longest, workers, verdict):
     assert result["matmul_flops"] == pytest.approx((150 + longest / 3000) * 100 * ROW, rel=0.05)
 
 
+@pytest.mark.parametrize(
+    ("place", "before", "verdict"),
+    [(0, "", "fits"), (2900, "sum(map(len, loader))", "fits"), (2900, "loader = list(loader)", "uncertain")],
+)
+def test_a_batch_that_was_served_before_training_is_not_taken_for_traced(script, place, before, verdict):
+    body = f"""
+lengths = [random.randint(100, 200) for _ in range(3000)]; lengths[{place}] = 20_000
+loader = torch.utils.data.DataLoader(lengths, collate_fn=lambda rows: torch.empty(rows[0])); {before}
+for batch in loader: train(len(batch) * 100)
+"""
+    memory = estimate_file(script(SETUP + body), "--look-ahead", 300)["memory"]
+    assert memory["verdict"] == verdict
+    assert (memory["peak_allocated_bytes"] > 2e6 / GIB_ROWS * 2**30) == (verdict == "fits")
+
+
 def test_a_loader_too_long_to_look_through_is_uncertain(script):
     stream = """
 class Stream(torch.utils.data.IterableDataset):

@@ -165,7 +165,7 @@ class ChoiceNotes {
           "steps keep growing");
     }
     const bool varies = sizes_vary() || (survey.sizes_differ && (!survey.largest_traced || choice_.weights.size() > 1));
-    if (survey.sizes_differ && varies) {
+    if (survey.sizes_differ && varies && !found_.ended) {
       if (survey.complete && survey.largest_traced) {
         return note(notes_,
                     fmt::format("Batches differ in size. All {} of an epoch were looked at, and the largest was "
@@ -179,7 +179,7 @@ class ChoiceNotes {
               ? fmt::format("Batches differ in size. The largest of the first {} was traced, but the loader has "
                             "more; --look-ahead gives the look more time.",
                             survey.batches)
-              : "Batches differ in size, and the script ended before the largest could be traced.",
+              : "Batches differ in size, and the largest could not be traced: the script took no more of them.",
           "largest batch unknown");
     }
     if (varies && !found_.ended) {
