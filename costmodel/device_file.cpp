@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 
 #include "costmodel/device_units.h"
 #include "steptime/device.h"
@@ -87,6 +88,22 @@ std::vector<std::string> unconfirmed_fields(const JsonNode& sources) {
   return fields;
 }
 
+Board read_board(const JsonNode& root, Board board) {
+  if (const auto ecc = root.find("memory_ecc")) {
+    constexpr std::array<std::string_view, 3> names{"none", "in_band", "side_band"};
+    const auto* const name = std::ranges::find(names, ecc->text());
+    if (name == names.end()) ecc->fail(fmt::format("must be one of {}", fmt::join(names, ", ")));
+    board.ecc = static_cast<Ecc>(name - names.begin());
+  }
+  if (const auto headroom = root.find("boost_headroom")) board.boost_headroom = headroom->number(0.5, 2);
+  if (const auto twin = root.find("coefficients_of"); twin && twin->text() != root["id"].text()) {
+    const std::optional<Device> known = known_device_named(twin->text());
+    if (!known) twin->fail("names no GPU that 'steptime gpus' lists");
+    board.coefficients_of = known->identity.id;
+  }
+  return board;
+}
+
 Device read_device(std::string_view text, std::string_view origin) {
   const nlohmann::json document = parse_document(text, origin, "steptime-device", device_version);
   const JsonNode root(document, origin);
@@ -103,6 +120,9 @@ Device read_device(std::string_view text, std::string_view origin) {
                              "memory_bandwidth_gb_s",
                              "l2_cache_mib",
                              "power_w",
+                             "memory_ecc",
+                             "boost_headroom",
+                             "coefficients_of",
                              "vector_tflops",
                              "tensor_tflops",
                              "pcie",
@@ -145,6 +165,7 @@ Device read_device(std::string_view text, std::string_view origin) {
   device.nvlink_gpus = joined ? joined->small_integer(1, 1024) : device.nvlink.value > 0 ? 8 : 1;
   device.power_watts = number_or("power_w", 0, 1e5, 0);
   if (const auto calibration = root.find("calibration")) device.calibration = read_calibration(*calibration);
+  device.board = read_board(root, board_of(device));
   check_units(root, device);
   if (const auto sources = root.find("sources")) device.unconfirmed_fields = unconfirmed_fields(*sources);
   return device;
@@ -161,6 +182,27 @@ bool reads_in_lower_case(std::string text) {
 }
 
 }  // namespace
+
+// Server boards with GDDR ship with ECC on. Desktop ones do not, and boost past their rated clock, by about 7% in
+// reviews.
+Board board_of(const Device& device) {
+  if (device.board) return *device.board;
+  const GpuIdentity& gpu = device.identity;
+  const bool is_desktop =
+      gpu.name.find("Server") == std::string::npos &&
+      std::ranges::any_of(std::array{"RTX", "GTX", "GeForce", "TITAN", "Titan", "Quadro"},
+                          [&](const char* brand) { return gpu.name.find(brand) != std::string::npos; });
+  const auto within = [&](Capability first, Capability next) {
+    return gpu.capability >= first && gpu.capability < next;
+  };
+  const bool has_gddr =
+      within({6, 1}, {7, 0}) || within({7, 5}, {8, 0}) || within({8, 6}, {9, 0}) || gpu.capability.major >= 12;
+  return {.ecc = !has_gddr    ? Ecc::side_band
+                 : is_desktop ? Ecc::none
+                              : Ecc::in_band,
+          .boost_headroom = is_desktop ? 1.07 : 1,
+          .coefficients_of = device.calibration && !device.aliases.empty() ? device.aliases.front() : gpu.id};
+}
 
 Device device_from_json(std::string_view text, std::string_view origin) {
   try {

@@ -23,10 +23,10 @@ class Caveats {
       warn("host", "blocking launches", "What-if: the host waits for every kernel, as under CUDA_LAUNCH_BLOCKING=1.");
     if (options.samples_per_step == 0 && result_.samples > 0) {
       const int replicas = result_.communication ? result_.communication->replicas : 1;
-      note("samples",
-           fmt::format("A step has {:g} samples, going by its loader's batch or its model's input{} "
-                       "(--samples-per-step sets it).",
-                       result_.samples, replicas > 1 ? fmt::format(" on each of {} replicas", replicas) : ""));
+      note("samples", fmt::format("A step has {:g} sample{}, going by its loader's batch or its model's input{} "
+                                  "(--samples-per-step sets it).",
+                                  result_.samples, result_.samples == 1 ? "" : "s",
+                                  replicas > 1 ? fmt::format(" on each of {} replicas", replicas) : ""));
     }
     double unmodelled = 0;
     for (const Share& share : result_.unmodelled) unmodelled += share.fraction;

@@ -30,12 +30,6 @@ const Architecture& architecture_of(Capability capability) {
   return above == architectures.begin() ? architectures.front() : *std::prev(above);
 }
 
-// Server boards with GDDR ship with ECC on; desktop and workstation boards do not.
-bool is_desktop_board(const std::string& name) {
-  return std::ranges::any_of(std::array{"RTX", "GTX", "GeForce", "TITAN", "Titan", "Quadro"},
-                             [&](const char* brand) { return name.find(brand) != std::string::npos; });
-}
-
 double fp32_lanes(Capability capability) {
   return capability == Capability{6, 1} || capability >= Capability{8, 6} || capability.major < 6 ? 128 : 64;
 }
@@ -47,17 +41,17 @@ constexpr double typical_watts_per_sm_ghz = 3.0;  // of a desktop board, at 12 n
 Chip::Chip(const Device& datasheet) : device(datasheet) {
   const GpuIdentity& gpu = device.identity;
   const Architecture& known = architecture_of(gpu.capability);
-  id = device.calibration && !device.aliases.empty() ? device.aliases.front() : gpu.id;
+  const Board board = board_of(device);
+  id = board.coefficients_of;
   architecture = known.name;
   line = known.compute_line ? "compute" : "graphics";
   energy = known.energy;
   sms = gpu.sm_count;
-  inline_ecc = !known.compute_line && !is_desktop_board(gpu.name);
+  inline_ecc = board.ecc == Ecc::in_band;
+  boost = board.boost_headroom;
   // A device file may leave these three out.
   clock = gpu.clock_mhz > 0 ? gpu.clock_mhz * 1e6
                             : device.vector_peaks.at("fp32").value / (2 * fp32_lanes(gpu.capability) * sms);
-  // A desktop board boosts past its rated clock, by about this much in reviews; a server's rating is its maximum.
-  if (is_desktop_board(gpu.name)) boost = 1.07;
   cache_bytes = gpu.l2_bytes > 0 ? static_cast<double>(gpu.l2_bytes) : 4e6;
   watts = device.power_watts > 0 ? device.power_watts : typical_watts_per_sm_ghz * energy * sms * clock / 1e9;
 }

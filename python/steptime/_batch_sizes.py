@@ -114,7 +114,9 @@ class BatchSizes:
         """Uses up the iterator, within the time. The largest batch comes last among those returned."""
         kept: dict[int, tuple[int, Any]] = {}
         differ, began = self.differ, time.monotonic()
-        while not self.complete and not (self.ahead and self._is_out_of_time(time.monotonic() - began, seconds, differ)):
+        while not self.complete and not (
+            self.ahead and self._is_out_of_time(time.monotonic() - began, seconds, differ)
+        ):
             try:
                 batch = advance()
             except StopIteration:

@@ -59,7 +59,9 @@ class ModuleNames:
             inner = getattr(inner, child)
         name = type(inner).__name__
         if caller is not None:
-            name = f"{self._names[caller]}.{name}"
+            # Libraries wrap functions in modules that they define on the spot, whose names say nothing.
+            is_a_function = "<locals>" in type(inner).__qualname__ and next(inner.parameters(), None) is None
+            name = self._names[caller] if is_a_function else f"{self._names[caller]}.{name}"
         else:
             self._times_used[name] += 1
             name += f"#{self._times_used[name]}" if self._times_used[name] > 1 else ""

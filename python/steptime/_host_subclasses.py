@@ -7,8 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import _tracer
 
-FRONT_KEY = torch._C._dispatch_key_parse("TESTING_ONLY_GenericMode")  # as in tracer/virtual_gpu/call.h
-
 
 class _ThroughTheFront(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -16,7 +14,7 @@ class _ThroughTheFront(TorchDispatchMode):
             return NotImplemented  # it goes first, and its calls come back here
         if torch._C._len_torch_dispatch_stack() > 0 or set(types) - {torch.Tensor}:  # such as its fake tensors
             return func(*args, **(kwargs or {}))
-        with torch._C._SetExcludeDispatchKeyGuard(FRONT_KEY, False):
+        with torch._C._SetExcludeDispatchKeyGuard(_tracer.FRONT_KEY.highestPriorityTypeId(), False):
             return func(*args, **(kwargs or {}))
 
 

@@ -51,7 +51,9 @@ class LookAhead:
     def is_done(self) -> bool:
         """For each boundary once the steps are settled."""
         if self._wanted is None:
-            self._wanted = [sizes for sizes in self._feeding() if (not sizes.complete or sizes.has_untried) and self.seconds != 0]
+            self._wanted = [
+                sizes for sizes in self._feeding() if (not sizes.complete or sizes.has_untried) and self.seconds != 0
+            ]
         steps = _tracer.later_steps()
         trials = max(self._trials.values(), key=len, default=[])
         if not trials:
@@ -69,7 +71,9 @@ class LookAhead:
                 max(len(sizes.served) + len(sizes.ahead) for sizes in loaders),
                 loaders[0].differ,
                 all(sizes.complete for sizes in loaders),
-                all(self._trials_run >= len(self._trials.get(sizes, [])) and not sizes.has_untried for sizes in loaders),
+                all(
+                    self._trials_run >= len(self._trials.get(sizes, [])) and not sizes.has_untried for sizes in loaders
+                ),
             )
 
     def _feeding(self) -> list[BatchSizes]:

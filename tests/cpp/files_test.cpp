@@ -97,6 +97,8 @@ TEST(DeviceFile, FaultsAreNamed) {
       {with(good, "/memory_bandwidth_gb_s", 3.35), "memory_bandwidth_gb_s is 3.35, which looks like the wrong unit"},
       {with(good, "/vector_tflops/fp32", 20'000), "vector_tflops.fp32 is 20000, which looks like the wrong unit"},
       {with(good, "/tensor_tflops/bf16", 0.1), "tensor_tflops.bf16 is 0.1, which looks like the wrong unit"},
+      {with(good, "/coefficients_of", "h1000"), "coefficients_of names no GPU"},
+      {with(good, "/memory_ecc", "on"), "memory_ecc must be one of none, in_band, side_band"},
       {with(good, "/tensor_tflops/bfloat16", 100), "unknown key \"bfloat16\""},
       {with(good, "/memory_mib", nullptr), "lacks \"memory_mib\""},
   };
@@ -104,6 +106,26 @@ TEST(DeviceFile, FaultsAreNamed) {
     const std::string error = error_of([&text = text] { return device_from_json(text, "my.json"); });
     EXPECT_NE(error.find(cause), std::string::npos) << error;
   }
+}
+
+TEST(DeviceFile, ACopyUnderAnotherNameIsTheSameBoard) {
+  const Trace trace = load_trace(SAMPLES "/trace-v1.json");
+  const auto step_on = [&](const Device& device) {
+    return step_time(trace, price(trace, device, best_model_for(device)));
+  };
+  for (const char* name : {"rtx-4090", "t4", "h100"}) {
+    const Device table = find_device(name);
+    const Device copy = device_from_json(with(with(table.file_text, "/id", "mine"), "/name", "Mine"), "mine.json");
+    EXPECT_EQ(board_of(copy), board_of(table));
+    EXPECT_EQ(step_on(copy), step_on(table));
+  }
+  EXPECT_EQ(board_of(find_device("rtx-pro-6000-server")).boost_headroom, 1);
+}
+
+TEST(DeviceFile, OneThatSaysNothingOfItsBoardGoesByItsName) {
+  const std::string old = read_text(SAMPLES "/device-v1.json");
+  EXPECT_EQ(board_of(device_from_json(old, "")), (Board{Ecc::in_band, 1, "my-gpu"}));
+  EXPECT_EQ(board_of(device_from_json(with(old, "/name", "GeForce RTX 3080"), "")), (Board{Ecc::none, 1.07, "my-gpu"}));
 }
 
 TEST(DeviceTable, NamesThatPeopleType) {
@@ -124,7 +146,7 @@ TEST(DeviceTable, EachNameHasOneGpuAndEachFigureASource) {
     for (const json& source : json(figures["sources"])) {
       for (const json& field : source["fields"]) figures.erase(field.get<std::string>());
     }
-    for (const char* key : {"format", "version", "id", "name", "aliases", "architecture", "sources"})
+    for (const char* key : {"format", "version", "id", "name", "aliases", "architecture", "coefficients_of", "sources"})
       figures.erase(key);
     EXPECT_TRUE(figures.empty()) << device.identity.id << figures;
     EXPECT_EQ(device.tensor_peaks.empty(), device.architecture == "pascal");

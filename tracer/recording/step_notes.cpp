@@ -104,8 +104,8 @@ class ChoiceNotes {
     if (run_.validations.empty() || run_.validations.contains(choice_.counted.front())) return;
     note(notes_,
          fmt::format("A pass through a loader without gradients, such as validation, counts for memory but is no "
-                     "part of the step's time. One was as much work as about {:.0f} steps.",
-                     std::max(done(*run_.validations.begin()).work / mean_work_ - 1, 1.0)));
+                     "part of the step's time. One had about {:.1f} times its work.",
+                     std::abs((done(*run_.validations.begin()).work / mean_work_) - 1)));
   }
 
   // Work that was seen once, so that its share is unknown.
@@ -127,7 +127,7 @@ class ChoiceNotes {
     const double share = extra / mean_work_ / static_cast<double>(found_.steps_run);
     note(notes_,
          fmt::format("Other work, such as validation or a rollout, came too seldom to show a pattern, and is not "
-                     "counted. It was as much as about {:.0f} steps.",
+                     "counted. It had about {:.1f} times the work of a step.",
                      extra / mean_work_),
          share > 2 * large_share ? "other work not counted" : "");
   }

@@ -1,6 +1,7 @@
 // A GPU's datasheet figures, and the table of those that ship. docs/devices.md describes the file.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <optional>
@@ -45,6 +46,18 @@ struct Cluster {
   bool operator==(const Cluster&) const = default;
 };
 
+// Where a memory's check bits travel. In band, they take a share of the bus.
+enum class Ecc : std::uint8_t { none, in_band, side_band };
+
+// What tells two boards with the same chip apart.
+struct Board {
+  Ecc ecc = Ecc::none;
+  double boost_headroom = 1;    // the clock that it reaches while power allows, over its rated one
+  std::string coefficients_of;  // the id of the table's GPU whose own fitted coefficients apply
+
+  bool operator==(const Board&) const = default;
+};
+
 struct Device {
   GpuIdentity identity;
   std::vector<std::string> aliases;
@@ -61,9 +74,13 @@ struct Device {
   std::string file_text;
   int nvlink_gpus = 1;  // how many of them NVLink joins in the usual machine
   Cluster cluster{};    // the user's choice, and no part of the file
+  std::optional<Board> board{};
 
   bool operator==(const Device&) const = default;
 };
+
+// Its own, else what a device without one has always meant.
+[[nodiscard]] Board board_of(const Device& device);
 
 // Throws InputError, naming `origin`.
 [[nodiscard]] Device device_from_json(std::string_view text, std::string_view origin);
