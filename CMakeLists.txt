@@ -34,7 +34,7 @@ include(cmake/Page.cmake)
 file(GLOB core_sources CONFIGURE_DEPENDS tracer/format/*.cpp tracer/recording/*.cpp tracer/profile/*.cpp
      tracer/file_guard/*.cpp costmodel/*.cpp costmodel/*/*.cpp estimator/*.cpp estimator/*/*.cpp
      python/binding/core_binding.cpp python/binding/guard_binding.cpp)
-list(FILTER core_sources EXCLUDE REGEX /estimator/device/)
+list(FILTER core_sources EXCLUDE REGEX /estimator/runner/)
 add_library(steptime_core SHARED ${core_sources})
 add_library(steptime::core ALIAS steptime_core)
 set_target_properties(steptime_core PROPERTIES EXPORT_NAME core VISIBILITY_INLINES_HIDDEN ON)
@@ -72,10 +72,10 @@ install(EXPORT steptime-targets NAMESPACE steptime:: DESTINATION lib/cmake/stept
 install(FILES cmake/steptime-config.cmake cmake/SteptimeTracer.cmake ${CMAKE_BINARY_DIR}/steptime-config-version.cmake
         DESTINATION lib/cmake/steptime)
 install(DIRECTORY tracer/virtual_gpu DESTINATION share/steptime/src/tracer)
-install(DIRECTORY estimator/device DESTINATION share/steptime/src/estimator)
-install(FILES estimator/quantities.h DESTINATION share/steptime/src/estimator)
-install(FILES estimator/real/input_values.h estimator/real/operator_key.h estimator/real/sampling.h
-        DESTINATION share/steptime/src/estimator/real)
+install(DIRECTORY estimator/runner DESTINATION share/steptime/src/estimator)
+install(FILES estimator/report/quantities.h DESTINATION share/steptime/src/estimator/report)
+install(FILES estimator/measure/input_values.h estimator/measure/operator_key.h estimator/measure/sampling.h
+        DESTINATION share/steptime/src/estimator/measure)
 install(FILES python/binding/c_call.h python/binding/tracer_binding.cpp python/binding/device_binding.cpp
         DESTINATION share/steptime/src/python/binding)
 install(DIRECTORY data/ DESTINATION share/steptime FILES_MATCHING PATTERN *.schema.json PATTERN gpus EXCLUDE)

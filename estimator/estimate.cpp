@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "estimator/breakdown.h"
-#include "estimator/caveats.h"
-#include "estimator/communication.h"
-#include "estimator/host_work.h"
-#include "estimator/replicas.h"
+#include "estimator/report/breakdown.h"
+#include "estimator/report/caveats.h"
+#include "estimator/timeline/communication.h"
+#include "estimator/timeline/host_work.h"
+#include "estimator/timeline/replicas.h"
 #include "steptime/report.h"
 #include "steptime/timeline.h"
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "estimator/quantities.h"
+#include "estimator/report/quantities.h"
 #include "steptime/error.h"
 #include "steptime/pricing.h"
 #include "steptime/work.h"

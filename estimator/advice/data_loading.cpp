@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "estimator/advice/changes.h"
-#include "estimator/quantities.h"
+#include "estimator/report/quantities.h"
 
 namespace steptime::advice {
 namespace {

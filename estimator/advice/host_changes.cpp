@@ -5,7 +5,7 @@
 #include <map>
 
 #include "estimator/advice/changes.h"
-#include "estimator/module_names.h"
+#include "estimator/report/module_names.h"
 
 namespace steptime::advice {
 namespace {

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-#include "estimator/module_names.h"
+#include "estimator/report/module_names.h"
 
 namespace steptime::advice {
 namespace {

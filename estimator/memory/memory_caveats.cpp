@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "estimator/memory/caching_allocator.h"
-#include "estimator/quantities.h"
+#include "estimator/report/quantities.h"
 #include "steptime/memory.h"
 
 namespace steptime {

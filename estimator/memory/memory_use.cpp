@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "estimator/memory/replay.h"
-#include "estimator/module_names.h"
+#include "estimator/report/module_names.h"
 #include "steptime/memory.h"
 
 namespace steptime {

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "estimator/quantities.h"
-#include "estimator/text_layout.h"
+#include "estimator/report/quantities.h"
+#include "estimator/report/text_layout.h"
 #include "steptime/plan.h"
 
 namespace steptime {

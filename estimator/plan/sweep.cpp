@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "estimator/replicas.h"
+#include "estimator/timeline/replicas.h"
 #include "steptime/plan.h"
 
 namespace steptime {

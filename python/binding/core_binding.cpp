@@ -2,7 +2,7 @@
 #include <csignal>
 #include <fstream>
 
-#include "estimator/real/estimators.h"
+#include "estimator/estimators.h"
 #include "python/binding/c_call.h"
 #include "steptime/files.h"
 #include "steptime/profile_pricing.h"

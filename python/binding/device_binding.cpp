@@ -1,10 +1,10 @@
 // The functions that run things for real. python/steptime/_real/library.py declares them.
 #include <memory>
 
-#include "estimator/device/observer.h"
-#include "estimator/device/replay.h"
-#include "estimator/device/timing_loop.h"
-#include "estimator/real/operator_key.h"
+#include "estimator/measure/operator_key.h"
+#include "estimator/runner/observer.h"
+#include "estimator/runner/replay.h"
+#include "estimator/runner/timing_loop.h"
 #include "python/binding/c_call.h"
 #include "tracer/virtual_gpu/session.h"
 

@@ -1,7 +1,7 @@
 // The guard over files. python/steptime/_file_guard/native.py declares these.
 #include <fcntl.h>
 
-#include "estimator/real/scratch.h"
+#include "estimator/process/scratch.h"
 #include "python/binding/c_call.h"
 #include "tracer/file_guard/guard.h"
 

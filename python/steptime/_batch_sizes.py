@@ -82,11 +82,15 @@ class BatchSizes:
         self._most = 0
         self._last_of_epochs: set[int] = set()
         self._length = math.inf
+        self._has_exact_length = not isinstance(loader.dataset, data.IterableDataset)
         with contextlib.suppress(Exception):  # the script itself may never ask
             self._length = len(loader)
 
-    def note_served(self, batch: Any, has_updated: bool) -> None:
+    def note_served(self, batch: Any, number: int, has_updated: bool) -> None:
+        """`number` counts from 1 in its epoch. Some trainers ask for no batch beyond a loader's length."""
         self.served.append(size := size_of(batch))
+        if number == self._length and self._has_exact_length:
+            self.end_epoch()
         if has_updated and size >= self._most:
             self._untried = []
         elif size > self._most:

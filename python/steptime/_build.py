@@ -26,8 +26,8 @@ SOURCES = NATIVE / "share" / "steptime" / "src"
 INCLUDES = f"-I{SOURCES}", f"-I{NATIVE / 'include'}"
 OLDEST_TORCH = "2.10"
 TRACER_SOURCES = "tracer/virtual_gpu/*.cpp", "python/binding/tracer_binding.cpp"
-DEVICE_SOURCES = "estimator/device/*.cpp", "python/binding/device_binding.cpp"
-DIRECT_CALLS_SOURCE = "estimator/device/cuda/direct_calls.cpp"
+DEVICE_SOURCES = "estimator/runner/*.cpp", "python/binding/device_binding.cpp"
+DIRECT_CALLS_SOURCE = "estimator/runner/cuda/direct_calls.cpp"
 MOST_JOBS = 4  # each parses LibTorch's headers, and takes over 1 GB
 
 
@@ -153,7 +153,7 @@ def device_library() -> Path:
 
 def direct_calls_library() -> Path:
     return _cached(
-        "direct", "the calls of cuBLASLt and cuDNN", _files("estimator/device/cuda/*"), _compile_direct_calls
+        "direct", "the calls of cuBLASLt and cuDNN", _files("estimator/runner/cuda/*"), _compile_direct_calls
     )
 
 

@@ -102,7 +102,7 @@ def watch_data_loaders(patches: Patches, look_ahead: LookAhead) -> None:
             return advance(iterator)
         _tracer.set_loading_data(True)
         try:
-            batch = look_ahead.serve(loader.sizes, lambda: advance(iterator))
+            batch = look_ahead.serve(loader.sizes, lambda: advance(iterator), iterator._num_yielded + 1)
         finally:
             _tracer.set_loading_data(False)
         seconds, is_first = loader.times.typical(), iterator._num_yielded == 1

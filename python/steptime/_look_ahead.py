@@ -33,7 +33,7 @@ class LookAhead:
         self._loaders.append(BatchSizes(loader))
         return self._loaders[-1]
 
-    def serve(self, sizes: BatchSizes, advance: Callable[[], Any]) -> Any:
+    def serve(self, sizes: BatchSizes, advance: Callable[[], Any], number: int) -> Any:
         if not sizes.may_differ or os.getpid() != self._process:
             return advance()
         if self._wanted and sizes in self._wanted:
@@ -45,7 +45,7 @@ class LookAhead:
         except StopIteration:
             sizes.end_epoch()
             raise
-        sizes.note_served(batch, self._has_updated())
+        sizes.note_served(batch, number, self._has_updated())
         return batch
 
     def is_done(self) -> bool:

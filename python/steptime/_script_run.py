@@ -6,8 +6,8 @@ import atexit
 import contextlib
 import errno
 import faulthandler
-import mmap
 import os
+import resource
 import sys
 import threading
 import time
@@ -40,10 +40,19 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
+def _has_met_its_address_limit() -> bool:
+    """As set by `ulimit -v`. Native code that finds no memory may raise anything."""
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
+        return False
+    try:
+        peak_kib = int(Path("/proc/self/status").read_bytes().partition(b"VmPeak:")[2].split()[0])
+    except MemoryError:
+        return True
+    return 1024 * peak_kib > limit - LEAST_SPARE_BYTES
+
+
 def is_out_of_host_memory(error: BaseException) -> bool:
-    try:  # native code that finds no memory may raise anything
-        mmap.mmap(-1, LEAST_SPARE_BYTES).close()
-    except (OSError, MemoryError):
+    if isinstance(error, Exception) and _has_met_its_address_limit():
         return True
     signs = "DefaultCPUAllocator: can't allocate", "std::bad_alloc", os.strerror(errno.ENOMEM), _WORKER_KILLED
     return isinstance(error, MemoryError) or (

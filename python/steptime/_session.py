@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import torch
 
 from . import _tracer
+from ._adapters import adapt_libraries
 from ._compile import Compiler
 from ._core import InputError, checked, encode
-from ._cuda_graphs import patch_cuda_graphs
-from ._cuda_surface import patch_cuda
+from ._cuda.graphs import patch_cuda_graphs
+from ._cuda.surface import patch_cuda
 from ._data_loading import watch_data_loaders
 from ._distributed import World, simulate_world
 from ._file_guard import FileGuard
@@ -20,7 +21,6 @@ from ._foreign_kernels import watch_foreign_kernels
 from ._hooks import StepHooks
 from ._host_subclasses import watch_host_subclass
 from ._look_ahead import LookAhead
-from ._model_libraries import patch_model_libraries
 from ._patches import Patches
 from ._source import locator
 from ._stand_ins import install_stand_ins
@@ -74,7 +74,7 @@ class Session:
             simulate_world(patches, self.world)
             watch_data_loaders(patches, self.look_ahead)
             watch_foreign_kernels(patches)
-            patch_model_libraries(patches, self.hooks)
+            adapt_libraries(patches, self.hooks)
             patches.enter_context(self.files)
             patches.set(Session, "current", self)
         except BaseException:

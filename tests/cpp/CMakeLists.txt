@@ -30,7 +30,7 @@ add_test(NAME virtual_gpu COMMAND virtual_gpu_tests)
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/cpp ${PROJECT_BINARY_DIR}/examples)
 
 # Python compiles these files itself; the target gives clang-tidy their flags.
-file(GLOB device_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/estimator/device/*.cpp)
+file(GLOB device_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/estimator/runner/*.cpp)
 add_library(bindings OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/python/binding/tracer_binding.cpp
             ${PROJECT_SOURCE_DIR}/python/binding/device_binding.cpp ${device_sources})
 target_include_directories(bindings PRIVATE ${PROJECT_SOURCE_DIR})
@@ -42,7 +42,7 @@ find_package(CUDAToolkit 12 QUIET)
 find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_BIN_DIR}/../lib64)
 if(CUDAToolkit_FOUND AND CUDNN_INCLUDE_DIR AND CUDNN_LIBRARY)
-  add_library(direct_calls SHARED ${PROJECT_SOURCE_DIR}/estimator/device/cuda/direct_calls.cpp)
+  add_library(direct_calls SHARED ${PROJECT_SOURCE_DIR}/estimator/runner/cuda/direct_calls.cpp)
   target_include_directories(direct_calls PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(direct_calls SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
   target_link_libraries(direct_calls PRIVATE steptime::core CUDA::cudart_static CUDA::cublasLt ${CUDNN_LIBRARY})

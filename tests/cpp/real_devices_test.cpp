@@ -2,12 +2,12 @@
 #include <filesystem>
 #include <fstream>
 
-#include "estimator/real/benchmark.h"
-#include "estimator/real/calibration.h"
-#include "estimator/real/comparison.h"
-#include "estimator/real/input_values.h"
-#include "estimator/real/operator_key.h"
-#include "estimator/real/worker.h"
+#include "estimator/compare/comparison.h"
+#include "estimator/measure/benchmark.h"
+#include "estimator/measure/calibration.h"
+#include "estimator/measure/input_values.h"
+#include "estimator/measure/operator_key.h"
+#include "estimator/measure/worker.h"
 #include "operator_builder.h"
 #include "steptime/files.h"
 

@@ -109,7 +109,7 @@ def test_nohup_is_obeyed(start):
 
 LIMITED = """
     import resource
-    x = torch.ones(8, device="cuda")
+    x = torch.ones(8, device="cuda").neg_()
     size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (50 << 20)
     resource.setrlimit(resource.RLIMIT_AS, (size, size))
 """

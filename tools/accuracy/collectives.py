@@ -131,7 +131,7 @@ class Collectives:
         return f"The two sources differ by {np.mean(errors):.1%} on {len(errors)} rows of the same cases."
 
     def table(self, left_out: Floats) -> Iterator[str]:
-        """Markdown, as docs/accuracy.md has it."""
+        """Markdown. docs/accuracy.md has a digest of it."""
         by_size = self.leave_out_sizes()
         links, gpus = self.column("link"), self.column("gpu")
         sources = np.array([source.partition("/")[0] for source in self.column("source")])

@@ -101,7 +101,7 @@ def _line(*cells: object) -> str:
 def step_table(
     problem: Problem, by_family: Predictions, by_gpu: Predictions, roofline: Floats, doubts: dict[str, list[float]]
 ) -> Iterator[str]:
-    """Markdown, as docs/accuracy.md has it."""
+    """Markdown. docs/accuracy.md has a digest of it."""
     suites, gpus, measured = problem.data.column("suite"), problem.data.column("gpu"), problem.measured
 
     def cells(rows: Mask, suite: str) -> Iterator[str]:

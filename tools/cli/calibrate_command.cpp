@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 
-#include "estimator/real/calibration.h"
+#include "estimator/measure/calibration.h"
 #include "tools/cli/device_options.h"
 #include "tools/cli/output.h"
 

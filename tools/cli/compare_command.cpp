@@ -5,7 +5,7 @@
 #include <iostream>
 #include <set>
 
-#include "estimator/real/comparison.h"
+#include "estimator/compare/comparison.h"
 #include "tools/cli/device_options.h"
 #include "tools/cli/input.h"
 #include "tools/cli/output.h"

@@ -1,7 +1,7 @@
 // The options of the commands that can use a real device.
 #pragma once
 
-#include "estimator/real/estimators.h"
+#include "estimator/estimators.h"
 #include "tools/cli/command.h"
 #include "tools/cli/script_runner.h"
 

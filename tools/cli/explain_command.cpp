@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "estimator/quantities.h"
-#include "estimator/text_layout.h"
+#include "estimator/report/quantities.h"
+#include "estimator/report/text_layout.h"
 #include "steptime/calibrated.h"
 #include "steptime/pricing.h"
 #include "steptime/report.h"

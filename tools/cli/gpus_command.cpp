@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
-#include "estimator/quantities.h"
-#include "estimator/text_layout.h"
+#include "estimator/report/quantities.h"
+#include "estimator/report/text_layout.h"
 #include "steptime/device.h"
 #include "tools/cli/output.h"
 

@@ -7,7 +7,7 @@
 #include <charconv>
 #include <iostream>
 
-#include "estimator/real/estimators.h"
+#include "estimator/estimators.h"
 #include "steptime/files.h"
 #include "steptime/profile_pricing.h"
 #include "steptime/report.h"

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 
-#include "estimator/real/comparison.h"
+#include "estimator/compare/comparison.h"
 #include "tools/cli/device_options.h"
 #include "tools/cli/input.h"
 #include "tools/cli/output.h"

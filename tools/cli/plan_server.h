@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "estimator/real/child_process.h"
+#include "estimator/process/child_process.h"
 
 namespace steptime {
 

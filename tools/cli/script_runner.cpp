@@ -7,7 +7,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "estimator/real/machine.h"
+#include "estimator/measure/machine.h"
 #include "steptime/error.h"
 #include "steptime/files.h"
 

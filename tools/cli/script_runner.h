@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "estimator/real/child_process.h"
-#include "estimator/real/measurement.h"
+#include "estimator/compare/measurement.h"
+#include "estimator/process/child_process.h"
 #include "steptime/trace.h"
 
 namespace steptime {

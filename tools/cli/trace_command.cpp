@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include "estimator/real/machine.h"
-#include "estimator/text_layout.h"
+#include "estimator/measure/machine.h"
+#include "estimator/report/text_layout.h"
 #include "steptime/report.h"
 #include "tools/cli/input.h"
 #include "tools/cli/output.h"

@@ -21,15 +21,15 @@ using Peaks = std::map<std::string, PerSecond<Flops>, std::less<>>;
 struct Calibration {
   Peaks matmul;       // sustained, on a product of two 8192 x 8192 matrices, the second transposed
   Peaks convolution;  // sustained, forward 3 x 3 with padding 1, 256 to 256 channels, 64 x 56 x 56, channels last
-  PerSecond<Bytes> memory_bandwidth;  // bytes read and written by an elementwise sum, far larger than the cache
-  PerSecond<Bytes> cache_bandwidth;   // likewise, within the last cache
-  PerSecond<Bytes> pinned_link;       // host to device
+  PerSecond<Bytes> memory_bandwidth;  // bytes read and written by an elementwise sum of 1 GiB tensors
+  PerSecond<Bytes> cache_bandwidth;   // likewise, each an eighth of the last cache
+  PerSecond<Bytes> pinned_link;       // host to device, 256 MiB
   PerSecond<Bytes> pageable_link;
   Seconds smallest_kernel{};       // from one tiny kernel's start to the next one's, both already queued
   Seconds host_call{};             // a view, called from Python
   Seconds host_launch{};           // an operator with one kernel, called from Python, with autograd
-  PerSecond<Bytes> host_memory{};  // as memory_bandwidth, for the host's own tensors on all of torch's threads
-  PerSecond<Flops> host_matmul{};  // likewise, in float32
+  PerSecond<Bytes> host_memory{};  // as memory_bandwidth, for 128 MiB on the host, with all of torch's threads
+  PerSecond<Flops> host_matmul{};  // likewise, on two 1024 x 1024 matrices in float32
 
   bool operator==(const Calibration&) const = default;
 };

@@ -1,4 +1,4 @@
-"""The child process that times operators: see estimator/real/worker.cpp. Arguments: SCRATCH FIRST SUSTAIN."""
+"""The child process that times operators: see estimator/measure/worker.cpp. Arguments: SCRATCH FIRST SUSTAIN."""
 
 import contextlib
 import ctypes

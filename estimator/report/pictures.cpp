@@ -1,0 +1,93 @@
+#include "steptime/pictures.h"
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "estimator/report/scheduled_step.h"
+
+namespace steptime {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::string_view page_template =
+#include "page.inc"
+    ;
+
+std::string text_of(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+// Adds the peak that each of its larger kernels is held to.
+Json operator_json(const PricedStep& step, std::size_t index, std::map<double, std::string>& peaks) {
+  const Operator& op = step.trace->operators[index];
+  double flops = 0;
+  double bytes = 0;
+  for (const Kernel& kernel : work_on(step.device, op, *step.trace).work.kernels) {
+    if (kernel.kind == KernelClass::host_to_device || kernel.kind == KernelClass::device_to_host) continue;
+    flops += kernel.flops.count;
+    bytes += kernel.traffic.count;
+    if (kernel.kind > KernelClass::recurrent) continue;
+    const double peak = peak_rate(step.device, kernel, op.flags).value;
+    const bool tf32 = kernel.dtype == DType::float32 && peak > step.device.vector_peaks.at("fp32").value;
+    peaks.emplace(peak, tf32 ? "tf32" : name_of(kernel.dtype));
+  }
+  Seconds time{};
+  for (const KernelCost& kernel : step.pricing.costs[index].kernels) time += kernel.total();
+  return {
+      {"name", op.name}, {"shapes", input_shapes(op)}, {"flops", flops}, {"bytes", bytes}, {"us", microseconds(time)}};
+}
+
+// estimator/report/page/*.js read this.
+Json detail_json(const PricedStep& priced) {
+  const ScheduledStep step(priced);
+  Json operators = Json::array();
+  std::map<double, std::string> peaks{{priced.device.vector_peaks.at("fp32").value, "float32"}};
+  for (std::size_t i = 0; i < step.costs.size(); ++i) operators.push_back(operator_json(priced, i, peaks));
+  Json kernels = Json::array();
+  for (const KernelSpan& span : step.schedule.kernels) {
+    const Launch& launch = step.launch(span);
+    kernels.push_back({launch.op, launch.module, launch.phase, launch.stream, span.kernel,
+                       microseconds(span.host_start), microseconds(span.host_end), microseconds(span.start),
+                       microseconds(span.end), microseconds(step.cost(span).total())});
+  }
+  Json waits = Json::array();
+  for (const WaitSpan& wait : step.schedule.waits)
+    waits.push_back({step.cause(wait), microseconds(wait.start), microseconds(wait.end)});
+  Json roles = Json::array();
+  for (std::size_t role = 0; role < role_count; ++role) roles.push_back(name_of(static_cast<Role>(role)));
+  Json memory = Json::array();
+  step.each_memory_point([&](Seconds time, const MemoryPoint& point) {
+    Json kibibytes{microseconds(time), point.reserved_bytes / 1024};
+    for (const std::int64_t bytes : point.allocated) kibibytes.push_back(bytes / 1024);
+    memory.push_back(std::move(kibibytes));
+  });
+  return {{"us", microseconds(step.schedule.step)},
+          {"bandwidth", priced.device.memory_bandwidth.value},
+          {"peaks", peaks},
+          {"operators", operators},
+          {"modules", step.trace.modules},
+          {"kernels", kernels},
+          {"waits", waits},
+          {"roles", roles},
+          {"memory", memory}};
+}
+
+}  // namespace
+
+std::string page_html(std::string_view report_json, std::span<const PricedStep> steps) {
+  Json data{{"report", Json::parse(report_json)}, {"details", Json::array()}};
+  for (const PricedStep& step : steps) data["details"].push_back(detail_json(step));
+  // With no '<' in it, no name can end the element that holds it. The scripts then set names only as text.
+  std::string embedded;
+  for (const char c : text_of(data)) {
+    if (c == '<') {
+      embedded += "\\u003c";
+    } else {
+      embedded += c;
+    }
+  }
+  constexpr std::string_view slot = "{{data}}";
+  std::string page(page_template);
+  return page.replace(page.find(slot), slot.size(), embedded);
+}
+
+}  // namespace steptime

@@ -1,0 +1,285 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <set>
+
+#include "estimator/report/module_names.h"
+#include "estimator/report/quantities.h"
+#include "estimator/report/text_layout.h"
+#include "steptime/report.h"
+
+namespace steptime {
+namespace {
+
+constexpr std::size_t rows_shown = 6;
+constexpr std::size_t notes_shown = 15;
+constexpr std::size_t gpus_across = 4;
+
+bool mixes_estimators(const Report& report) {
+  return std::ranges::any_of(report.results,
+                             [&](const Result& r) { return r.estimator != report.results[0].estimator; });
+}
+
+std::string label(const Report& report, const Result& result) {
+  const std::string gpus = result.gpus > 1 ? fmt::format("{} x {}", result.gpus, result.gpu.id) : result.gpu.id;
+  return mixes_estimators(report) ? fmt::format("{} ({})", gpus, result.estimator) : gpus;
+}
+
+std::string title(const Report& report) {
+  std::vector<std::string> kinds;
+  for (const Result& result : report.results) {
+    std::string kind = result.estimator + " estimate";
+    if (result.estimator == "roofline") kind += " (optimistic)";
+    if (result.estimator == "benchmark") kind = "operator benchmark";
+    if (std::ranges::count(kinds, kind) == 0) kinds.push_back(std::move(kind));
+  }
+  return printable(fmt::format("{}: {}", report.source, fmt::join(kinds, ", "))) + "\n\n";
+}
+
+std::string_view verdict(const MemoryUse& memory) {
+  constexpr std::array<std::string_view, 3> words{"fits", "UNCERTAIN", "DOES NOT FIT"};
+  return memory.known ? words.at(static_cast<std::size_t>(memory.verdict())) : "";
+}
+
+std::string answers(const Report& report) {
+  std::vector<Row> rows{{"GPU", "step", "likely range", "samples/s", "peak memory", "", ""}};
+  for (const Result& r : report.results) {
+    rows.push_back(
+        {label(report, r), time_text(r.step),
+         fmt::format("{} to {}", number_text(Milliseconds(r.step_range[0]).count()), time_text(r.step_range[1])),
+         r.samples > 0 ? number_text(r.samples / r.step.count()) : "unknown",
+         r.memory.known
+             ? fmt::format("{} of {}", bytes_text(r.memory.peak_allocated_bytes), bytes_text(r.memory.capacity_bytes))
+             : "unknown",
+         std::string(verdict(r.memory)), headlines_text(headlines_of(r))});
+  }
+  std::string text = table_text(rows, "lrrrrll");
+  for (const Refusal& refusal : report.refused) text += printable(refusal.reason) + '\n';
+  return text;
+}
+
+std::string beside_eager(const Report& report) {
+  std::vector<Row> rows{{"With torch.compile", "eager", "compiled", "speed-up", "eager memory", "compiled memory"}};
+  for (const Result& r : report.results) {
+    if (!r.eager) continue;
+    const auto if_compiled = [&](std::string text) { return r.compiled ? std::move(text) : "-"; };
+    rows.push_back({"  " + label(report, r), time_text(r.eager->step), r.compiled ? time_text(r.step) : "see warnings",
+                    if_compiled(fmt::format("{:.2f}x", r.eager->step / r.step)),
+                    bytes_text(r.eager->peak_allocated_bytes), if_compiled(bytes_text(r.memory.peak_allocated_bytes))});
+  }
+  return rows.size() == 1 ? "" : '\n' + table_text(rows, "lrrrrr");
+}
+
+std::string failures(const Report& report) {
+  std::string text;
+  std::set<std::string_view> told;
+  for (const Result& r : report.results) {
+    const std::string failure = failure_text(r.memory);
+    if (!failure.empty() && told.insert(r.gpu.id).second) text += bullet_text(fmt::format("{}: {}", r.gpu.id, failure));
+  }
+  return text.empty() ? text : "\nWhat does not fit\n" + text;
+}
+
+std::string advice_text(const Advice& advice) {
+  if (!advice.locations.empty()) return advice.message;  // which names the lines
+  if (advice.modules.empty() || advice.modules == std::vector{module_row("")}) return advice.message;
+  return fmt::format("{} Chiefly in: {}.", advice.message, fmt::join(advice.modules, ", "));
+}
+
+// Each piece of advice once, with its saving on each GPU.
+std::string advice_section(const Report& report, std::vector<Advice> AdviceList::* list, std::string_view heading) {
+  struct Item {
+    const Advice* advice = nullptr;
+    double largest_share = -1;
+    std::vector<std::string> savings;
+  };
+  std::vector<Item> items;
+  for (const Result& r : report.results) {
+    for (const Advice& advice : r.advice.*list) {
+      auto item = std::ranges::find(items, advice.message, [](const Item& other) { return other.advice->message; });
+      if (item == items.end()) item = items.insert(item, {.advice = &advice});
+      const double share = advice.saving / (advice.kind == "data_loader" ? r.advice.step_with_loading : r.step);
+      item->largest_share = std::max(item->largest_share, advice.saving / r.step);
+      item->savings.push_back(fmt::format("{} {} ({:.0f}%){}", share < 0 ? "costs" : "saves",
+                                          time_text(std::chrono::abs(advice.saving)), 100 * std::abs(share),
+                                          report.results.size() > 1 ? " on " + label(report, r) : ""));
+    }
+  }
+  std::ranges::stable_sort(items, std::greater{}, &Item::largest_share);
+  std::string text = items.empty() ? "" : fmt::format("\n{}\n", heading);
+  for (const Item& item : items)
+    text += bullet_text(fmt::format("{} This {}.", advice_text(*item.advice), fmt::join(item.savings, "; ")));
+  return text;
+}
+
+// One GPU to a column.
+class Columns {
+ public:
+  Columns(const Report& report, std::span<const Result> results) : report_(report), results_(results) {}
+
+  [[nodiscard]] std::string text() {
+    heading("Step");
+    for (std::size_t i = 0; i < 3; ++i) {
+      row(name_of(static_cast<Phase>(i)), [i](const Result& r) { return time_text(r.phases.at(i)); });
+    }
+    if (std::ranges::any_of(results_, [](const Result& r) { return r.step_spread[0] != r.step_spread[1]; })) {
+      row("fastest step", [](const Result& r) { return time_text(r.step_spread[0]); });
+      row("slowest step", [](const Result& r) { return time_text(r.step_spread[1]); });
+    }
+    if (results_.front().generation) {
+      const auto of = [](const Result& r) { return r.generation.value_or(Generation()); };
+      row("prefill", [&](const Result& r) { return time_text(of(r).prefill); });
+      row("per token", [&](const Result& r) { return time_text(of(r).per_token); });
+      row("new tokens", [&](const Result& r) { return fmt::format("{:g}", of(r).new_tokens); });
+    }
+    row("GPU busy", [](const Result& r) { return time_text(r.gpu_busy); });
+    row("host busy", [](const Result& r) { return time_text(r.host); });
+    if (results_.front().host_operators > Seconds{})
+      row("  its own operators", [](const Result& r) { return time_text(r.host_operators); });
+    row("bound by", [](const Result& r) { return r.bound; });
+    row("matmul work", [](const Result& r) { return flops_text(r.matmul_flops); });
+    row("launches", [](const Result& r) { return fmt::format("{:.0f}", r.launches); });
+    row("host syncs", [](const Result& r) { return fmt::format("{:g}", r.host_syncs); });
+    if (results_.front().steps_watched > 0)
+      row("steps watched", [](const Result& r) { return std::to_string(r.steps_watched); });
+    communication();
+    shares("Top modules (own time, bound)", &Result::modules, rows_shown);
+    shares("Top operators (time, bound)", &Result::operators, rows_shown);
+    shares("Unmodelled operators", &Result::unmodelled, notes_shown);
+    syncs();
+    memory();
+    return table_text(rows_, "lr");
+  }
+
+ private:
+  void row(std::string_view label, const std::function<std::string(const Result&)>& cell) {
+    Row& cells = rows_.emplace_back(Row{fmt::format("  {}", label)});
+    for (const Result& result : results_) cells.push_back(cell(result));
+  }
+
+  void heading(std::string_view title) {
+    rows_.emplace_back();
+    row("", [this](const Result& r) { return label(report_, r); });
+    rows_.back()[0] = title;
+  }
+
+  // By an entry's largest size on any of the GPUs.
+  template <typename Entry, typename Size>
+  static std::vector<std::string> largest_names(std::vector<Entry> entries, Size Entry::* size, std::size_t most) {
+    std::ranges::stable_sort(entries, std::greater{}, size);
+    std::vector<std::string> names;
+    for (const Entry& entry : entries) {
+      if (names.size() < most && std::ranges::count(names, entry.name) == 0) names.push_back(entry.name);
+    }
+    return names;
+  }
+
+  void shares(std::string_view title, std::vector<Share> Result::* list, std::size_t most) {
+    std::vector<Share> all;
+    for (const Result& result : results_) std::ranges::copy(result.*list, std::back_inserter(all));
+    if (!all.empty()) heading(title);
+    for (const std::string& name : largest_names(std::move(all), &Share::fraction, most)) {
+      row(name.starts_with("aten::") ? name.substr(6) : name, [&](const Result& r) {
+        const auto found = std::ranges::find(r.*list, name, &Share::name);
+        return found == (r.*list).end() ? "-" : fmt::format("{} {:>7}", time_text(found->time), name_of(found->bound));
+      });
+    }
+  }
+
+  void communication() {
+    if (!results_.front().communication) return;
+    const auto of = [](const Result& r) { return r.communication.value_or(Communication()); };
+    heading("Communication");
+    row("links", [&](const Result& r) { return of(r).links; });
+    row("collectives", [&](const Result& r) { return fmt::format("{:g}", of(r).collectives); });
+    row("sent by each GPU", [&](const Result& r) { return bytes_text(std::llround(of(r).sent.count)); });
+    row("in all", [&](const Result& r) { return time_text(of(r).time); });
+    row("exposed", [&](const Result& r) { return time_text(of(r).exposed); });
+    row("scaling efficiency", [&](const Result& r) { return fmt::format("{:.0f}%", 100 * of(r).scaling_efficiency); });
+  }
+
+  void memory() {
+    const MemoryUse& first = results_.front().memory;
+    if (!first.known) return;
+    heading("Memory at the peak");
+    for (std::size_t i = 0; i < role_count; ++i) {
+      if (std::ranges::all_of(results_, [i](const Result& r) { return r.memory.split.at(i) == 0; })) continue;
+      std::string role(name_of(static_cast<Role>(i)));
+      std::ranges::replace(role, '_', ' ');
+      row(role, [i](const Result& r) { return bytes_text(r.memory.split.at(i)); });
+    }
+    row("allocated", [](const Result& r) { return bytes_text(r.memory.peak_allocated_bytes); });
+    row("reserved", [](const Result& r) { return bytes_text(r.memory.peak_reserved_bytes); });
+    if (first.modules.size() < 2) return;
+    heading("Top modules (memory at the peak)");
+    std::vector<ModuleMemory> all;
+    for (const Result& result : results_) std::ranges::copy(result.memory.modules, std::back_inserter(all));
+    for (const std::string& name : largest_names(std::move(all), &ModuleMemory::bytes, rows_shown)) {
+      row(name, [&](const Result& r) {
+        const auto found = std::ranges::find(r.memory.modules, name, &ModuleMemory::name);
+        return found == r.memory.modules.end() ? "-" : bytes_text(found->bytes);
+      });
+    }
+  }
+
+  void syncs() {
+    const std::span<const SyncShare> all = results_.front().syncs;
+    if (!all.empty()) heading("Host syncs (time waited)");
+    for (const SyncShare& sync : all.first(std::min(all.size(), rows_shown))) {
+      const std::string times = sync.count == 1 ? "" : fmt::format(" x{:g}", sync.count);
+      constexpr std::size_t longest_path = 45;
+      std::string place = sync.site.location;
+      if (place.size() > longest_path) place = std::filesystem::path(place).filename();
+      row(fmt::format("{}{}{}{}", place, place.empty() ? "" : " ", sync.site.cause, times), [&](const Result& r) {
+        const auto found = std::ranges::find(r.syncs, sync.site, &SyncShare::site);
+        return found == r.syncs.end() ? "-" : time_text(found->wait);
+      });
+    }
+  }
+
+  const Report& report_;
+  std::span<const Result> results_;
+  std::vector<Row> rows_;
+};
+
+// Each assumption once, with the GPUs that it holds for unless that is all of them.
+std::string notes(const Report& report, bool warnings) {
+  std::vector<Assumption> distinct;
+  for (const Result& result : report.results) {
+    for (const Assumption& a : result.assumptions) {
+      if (a.warning == warnings && std::ranges::count(distinct, a) == 0) distinct.push_back(a);
+    }
+  }
+  if (distinct.empty()) return {};
+  std::string text = warnings ? "\nWarnings\n" : "\nAssumptions\n";
+  for (const Assumption& a : std::span(distinct).first(std::min(distinct.size(), notes_shown))) {
+    std::vector<std::string> gpus;
+    for (const Result& result : report.results) {
+      if (std::ranges::count(result.assumptions, a) > 0) gpus.push_back(label(report, result));
+    }
+    const std::string scope = gpus.size() == report.results.size() ? "" : fmt::format("{}: ", fmt::join(gpus, ", "));
+    text += bullet_text(scope + a.message + (a.location.empty() ? "" : fmt::format(" ({})", a.location)));
+  }
+  if (distinct.size() > notes_shown)
+    text += bullet_text(fmt::format("{} more are in the JSON report.", distinct.size() - notes_shown));
+  return text;
+}
+
+}  // namespace
+
+std::string report_to_text(const Report& report) {
+  std::string text = title(report) + answers(report) + beside_eager(report) + failures(report) + notes(report, true);
+  text += advice_section(report, &AdviceList::worthwhile, "Advice (each change on its own)");
+  text += advice_section(report, &AdviceList::ruled_out, "What would not help");
+  for (std::span<const Result> rest = report.results; !rest.empty();) {
+    const std::size_t count = std::min(rest.size(), gpus_across);
+    text += Columns(report, rest.first(count)).text();
+    rest = rest.subspan(count);
+  }
+  return text + notes(report, false);
+}
+
+}  // namespace steptime

@@ -1,0 +1,100 @@
+#include "estimator/timeline/communication.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "estimator/timeline/replicas.h"
+#include "steptime/collectives.h"
+
+namespace steptime {
+namespace {
+
+using LinkByOperator = std::vector<std::optional<Link>>;
+
+// The step where each collective takes factor(its link) times as long.
+Seconds step_with_links(const Trace& trace, std::span<const OperatorCost> costs, const HostModel& host,
+                        const LinkByOperator& links, const auto& factor) {
+  Pricing changed{.costs = {costs.begin(), costs.end()}, .host = host};
+  for (std::size_t op = 0; op < links.size(); ++op) {
+    const std::optional<Link> link = links[op];
+    if (!link) continue;
+    for (KernelCost& kernel : changed.costs[op].kernels) {
+      for (Seconds* term : {&kernel.latency, &kernel.transfer, &kernel.unhidden}) *term *= factor(*link);
+    }
+  }
+  return step_time(trace, changed);
+}
+
+std::string describe_link(Link link, const Fabric& fabric, const Device& device) {
+  if (link == Link::nvlink) {
+    return fmt::format("NVLink joins {} GPUs at {:g} GB/s each way.", fabric.nvlink_gpus, fabric.nvlink.value / 1e9);
+  }
+  if (link == Link::pcie) {
+    return fmt::format(
+        "GPUs in a node talk over PCIe, at {:g} GB/s each way. Hosts differ greatly in how much of that they "
+        "deliver{}.",
+        fabric.pcie.value / 1e9,
+        device.nvlink.value > 0 && fabric.nvlink_gpus == 1 ? "; --interconnect nvlink asks about NVLink" : "");
+  }
+  return fmt::format(
+      "Nodes of {} GPUs have {:g} Gbit/s of network each{}, with RDMA and no congestion. Its efficiency is "
+      "assumed, not fitted.",
+      fabric.gpus_per_node, fabric.network.value * 8 / 1e9,
+      device.cluster.network_gbps > 0 ? "" : " (--network-gbps sets it)");
+}
+
+}  // namespace
+
+void add_communication(Result& result, const Trace& trace, const Device& device, std::span<const OperatorCost> costs,
+                       const HostModel& host) {
+  if (trace.world.gpus == 1) return;
+  const Fabric fabric = fabric_of(device, trace.world);
+  Communication figures{.gpus_per_node = fabric.gpus_per_node, .replicas = replicas_in(trace)};
+  const std::vector<double> calls = calls_by_operator(trace);
+  LinkByOperator links(costs.size());
+  std::set<Link> used;
+  for (std::size_t op = 0; op < costs.size(); ++op) {
+    const auto collective = collective_of(trace.operators[op]);
+    if (!collective || costs[op].kernels.empty()) continue;
+    used.insert(links[op].emplace(link_of(fabric, *collective)));
+    figures.collectives += calls[op];
+    figures.time += costs[op].kernels[0].total() * calls[op];
+    figures.sent.count += costs[op].kernels[0].traffic.count * calls[op];
+  }
+  const auto step_with = [&](const auto& factor) { return step_with_links(trace, costs, host, links, factor); };
+  figures.exposed = std::max(result.step - step_with([](Link) { return 0.0; }), Seconds{});
+  figures.scaling_efficiency = 1 - (figures.exposed / result.step);
+  for (std::size_t end = 0; end < result.step_range.size(); ++end)
+    result.step_range.at(end) += step_with([end](Link link) { return doubt_of(link).at(end); }) - result.step;
+  if (figures.exposed > (result.step - figures.exposed)) result.bound = name_of(Bound::communication);
+
+  const auto note = [&](std::string message, std::string_view headline = "") {
+    result.assumptions.push_back({.kind = "distributed",
+                                  .message = std::move(message),
+                                  .warning = !headline.empty(),
+                                  .headline = std::string(headline)});
+  };
+  for (const Link link : used) {
+    figures.links += fmt::format("{}{}", figures.links.empty() ? "" : "+", name_of(link));
+    note(describe_link(link, fabric, device),
+         link != Link::nvlink && figures.scaling_efficiency < 0.8 ? "links assumed" : "");
+  }
+  if (used.empty()) {
+    note(fmt::format(
+             "The step has no collective, so the {} GPUs are taken to run it each on its own. Does the script use "
+             "torch.distributed?",
+             trace.world.gpus),
+         "no collective");
+  } else {
+    note(
+        fmt::format("This is rank 0 of {}. The others are taken to do the same work, and never to be late. Time, FLOPs "
+                    "and memory are for one GPU.",
+                    trace.world.gpus));
+  }
+  result.communication = std::move(figures);
+}
+
+}  // namespace steptime

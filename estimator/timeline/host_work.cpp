@@ -1,0 +1,66 @@
+#include "estimator/timeline/host_work.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "estimator/report/quantities.h"
+#include "steptime/host_operators.h"
+
+namespace steptime {
+namespace {
+
+// Each end has the GPU and the host off in the same direction, so it follows whichever binds the step there.
+std::array<Seconds, 2> likely_range(Seconds step, Seconds gpu_busy, Seconds host, const Pricing& pricing) {
+  const double waiting_for_host = step > Seconds{} ? std::max(1 - (gpu_busy / step), 0.0) : 0;
+  std::array<Seconds, 2> range{};
+  for (std::size_t end = 0; end < range.size(); ++end)
+    range.at(end) = step * std::lerp(pricing.kernel_doubt.at(end), pricing.host_doubt.at(end), waiting_for_host);
+  range[1] = std::max(range[1], host * pricing.host_doubt[1]);  // a slower host may become the bound
+  return range;
+}
+
+Seconds step_with_host_operators(const Trace& trace, Pricing pricing, double factor) {
+  for (OperatorCost& cost : pricing.costs) {
+    for (KernelCost& kernel : cost.kernels) {
+      if (kernel.engine != Engine::host) continue;
+      kernel.compute *= factor;
+      kernel.memory *= factor;
+    }
+  }
+  return step_time(trace, pricing);
+}
+
+}  // namespace
+
+void add_range_and_host_work(Result& result, const Trace& trace, const Device& device, const Pricing& pricing,
+                             const HostModel& host) {
+  const std::vector<double> calls = calls_by_operator(trace);
+  for (std::size_t op = 0; op < calls.size(); ++op) {
+    if (trace.operators[op].runs_on_host())
+      result.host_operators += pricing.costs[op].kernels.at(0).total() * calls[op];
+  }
+  if (result.host_operators == Seconds{}) {
+    result.step_range = likely_range(result.step, result.gpu_busy, result.host, pricing);
+    return;
+  }
+  const Pricing priced{.costs = pricing.costs, .host = host};
+  const Seconds without = step_with_host_operators(trace, priced, 0);
+  result.step_range = likely_range(without, result.gpu_busy, result.host - result.host_operators, pricing);
+  for (std::size_t end = 0; end < result.step_range.size(); ++end)
+    result.step_range.at(end) +=
+        step_with_host_operators(trace, priced, doubt_of_host_operators(device).at(end)) - without;
+
+  constexpr double large_share = 0.2;
+  const Seconds added = result.step - without;
+  result.assumptions.push_back(
+      {.kind = "host",
+       .message = fmt::format("The host's operators on its own large tensors take {}, which adds {} to the step. They "
+                              "are priced at {}.",
+                              time_text(result.host_operators), time_text(added), describe_host_roofline(device)),
+       .warning = added > large_share * result.step,
+       .headline = "waits for CPU operators"});
+}
+
+}  // namespace steptime

@@ -1,0 +1,1 @@
+"""torch.cuda, as it answers for the virtual GPU."""

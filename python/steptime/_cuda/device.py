@@ -1,0 +1,82 @@
+"""What torch.cuda says about the virtual GPU, and a record of what the script asked."""
+
+import sys
+import uuid
+from types import FrameType
+from typing import Any
+
+from .. import _tracer
+from .._core import encode
+from .._source import OWN_FOLDER, TORCH_FOLDER
+
+# What the trace calls each property that can change a script's behaviour.
+_RECORDED_AS = {
+    "name": "name",
+    "major": "compute_capability",
+    "minor": "compute_capability",
+    "total_memory": "memory",
+    "multi_processor_count": "sm_count",
+}
+
+
+def _note_read(name: str) -> None:
+    """Reads that torch makes for itself do not count: their effects are modelled when the trace is priced."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith((OWN_FOLDER, TORCH_FOLDER + "cuda")):
+        if frame.f_code.co_name == "is_bf16_supported":
+            name = "bf16_support"
+        frame = frame.f_back
+    if frame is not None and not frame.f_code.co_filename.startswith(TORCH_FOLDER):
+        _tracer.read_gpu_property(encode(name))
+
+
+class DeviceProperties:
+    """Stands in for torch.cuda.get_device_properties()'s result."""
+
+    def __init__(self, gpu: dict[str, Any]) -> None:
+        major, minor = gpu["compute_capability"]
+        data_centre = minor == 0 and major != 12
+        # Limits by compute capability, from the CUDA C++ Programming Guide.
+        shared_kib = {
+            6: 48,
+            7: 96 if data_centre else 64,
+            8: 163 if data_centre else 99,
+            9: 227,
+            10: 227,
+        }.get(major, 99)
+        self._values = {
+            "name": gpu["name"],
+            "major": major,
+            "minor": minor,
+            "total_memory": gpu["memory_bytes"],
+            "multi_processor_count": gpu["sm_count"],
+            "L2_cache_size": gpu["l2_bytes"],
+            "max_threads_per_multi_processor": 2048 if data_centre or major == 6 else 1024 if major == 7 else 1536,
+            "max_threads_per_block": 1024,
+            "regs_per_multiprocessor": 65536,
+            "shared_memory_per_block": 48 * 1024,
+            "shared_memory_per_block_optin": shared_kib * 1024,
+            "shared_memory_per_multiprocessor": (shared_kib + (major >= 8)) * 1024,
+            "clock_rate": gpu["clock_mhz"] * 1000,
+            # Only their product is known: two transfers a clock (in kHz) give the bandwidth.
+            "memory_bus_width": 4000,
+            "memory_clock_rate": round(gpu["memory_gb_s"] * 1000),
+            "warp_size": 32,
+            "is_integrated": 0,
+            "is_multi_gpu_board": 0,
+            "gcnArchName": gpu["name"],
+            "pci_bus_id": 0,
+            "pci_device_id": 0,
+            "pci_domain_id": 0,
+            "uuid": uuid.UUID(int=0),
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._values:
+            raise AttributeError(f"steptime's virtual GPU has no property {name!r}")
+        _note_read(_RECORDED_AS.get(name, name))
+        return self._values[name]
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={self._values[name]!r}" for name in _RECORDED_AS)
+        return f"_CudaDeviceProperties({shown})"

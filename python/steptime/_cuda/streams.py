@@ -1,0 +1,67 @@
+"""torch.cuda's Stream and Event over torch's device-neutral ones, which reach the virtual GPU."""
+
+from typing import Any
+
+import torch
+
+from .. import _tracer
+from .._source import location
+
+_CUDA = 1  # c10::DeviceType
+
+
+class Event(torch.Event):
+    def __new__(
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> "Event":
+        return super().__new__(cls, device="cuda", enable_timing=enable_timing)
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(stream or torch.accelerator.current_stream())
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        super().wait(stream or torch.accelerator.current_stream())
+
+    def elapsed_time(self, other: torch.Event) -> float:
+        _tracer.assume("value", "The time between two CUDA events is taken as 1 ms.", location())
+        return 1.0
+
+
+class Stream(torch.Stream):
+    priority = 0
+
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
+        return super().__new__(cls, **identity) if identity else super().__new__(cls, device="cuda")
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: torch.Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: torch.Stream) -> None:
+        event = Event()
+        event.record(stream)
+        event.wait(self)
+
+
+def current_stream_identity(_device: int) -> tuple[int, int, int]:
+    return torch.accelerator.current_stream().stream_id, 0, _CUDA
+
+
+def default_stream_identity(_device: int) -> tuple[int, int, int]:
+    return 0, 0, _CUDA
+
+
+def set_stream(**identity: int) -> None:
+    torch.accelerator.set_stream(Stream(**identity))

@@ -1,0 +1,187 @@
+"""Makes torch.cuda answer for the virtual GPU.
+
+Libraries import torch's public functions by name, so what is patched lies beneath those: torch._C's functions
+and the modules' state.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _tracer
+from .._core import checked, encode
+from .._patches import Patches
+from .._source import location
+from . import streams
+from .device import DeviceProperties
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+def _exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    torch._C._accelerator_setDeviceIndex(index)
+    return 0
+
+
+def _scatter(tensor: torch.Tensor, devices: list[int], *_: Any) -> list[torch.Tensor]:
+    """For nn.DataParallel, which has only the one device to use."""
+    (device,) = devices
+    return [tensor.to(torch.device("cuda", device), non_blocking=True)]
+
+
+def _idle_sensor(*_: Any, **__: Any) -> int:
+    _tracer.assume("value", "The GPU's sensors read 0.", location())
+    return 0
+
+
+class _Runtime:
+    """The little of torch.cuda.cudart() that scripts use."""
+
+    cudaError = type("cudaError", (), {"success": 0})
+
+    def cudaMemGetInfo(self, _device: int) -> tuple[int, int]:
+        return torch._C._accelerator_getMemoryInfo(0)
+
+    def cudaProfilerStart(self) -> int:
+        return 0
+
+    cudaProfilerStop = cudaProfilerStart
+
+
+class _Nvtx:
+    def __getattr__(self, _name: str) -> Callable[..., int]:
+        return lambda *_: 0
+
+
+def _patch_device(patches: Patches, gpu: dict[str, Any], count: int) -> None:
+    properties = DeviceProperties(gpu)
+    major, minor = gpu["compute_capability"]
+    native = {
+        "_has_cuda": True,
+        "_cuda_init": _nothing,
+        "_cuda_getDeviceCount": lambda: count,
+        "_cuda_getDevice": lambda: 0,
+        "_cuda_setDevice": _exchange_device,
+        "_cuda_hasPrimaryContext": lambda _: True,
+        "_cuda_getArchFlags": lambda: f"sm_{major}{minor}",
+        "_cuda_synchronize": lambda: torch._C._accelerator_synchronizeDevice(0),
+        "_cuda_getCurrentStream": streams.current_stream_identity,
+        "_cuda_getDefaultStream": streams.default_stream_identity,
+        "_cuda_getCurrentRawStream": lambda _: 0,
+        "_cuda_setStream": streams.set_stream,
+        "_cuda_get_cudnn_benchmark_limit": lambda: 10,
+        "_cuda_set_cudnn_benchmark_limit": _nothing,
+        "_cuda_set_sync_debug_mode": _nothing,
+        "_cuda_get_sync_debug_mode": lambda: 0,
+        "_cuda_clearCublasWorkspaces": _nothing,
+        "_cuda_ipc_collect": _nothing,
+        "_scatter": _scatter,
+    }
+    for name, value in native.items():
+        patches.set(torch._C, name, value)
+    if torch.version.cuda is None:  # Inductor imports these where it sees CUDA
+        patches.set(torch._C, "_cuda_CUDAAllocator_AllocatorState", type("AllocatorState", (), {}))
+        patches.set(torch._C, "_set_cached_tensors_enabled", _nothing)
+    state = {
+        "_initialized": True,
+        "_cached_device_count": count,
+        "_nvml_based_avail": lambda: False,
+        "_is_in_bad_fork": lambda: False,
+        "_cudart": _Runtime(),
+        "_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda index: _exchange_device(index),  # Dynamo needs the two to differ
+        "_get_device_properties": lambda _: properties,
+        "default_generators": (torch.Generator("cuda"),) * count,
+        "Stream": streams.Stream,
+        "Event": streams.Event,
+        **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"), _idle_sensor),
+    }
+    for name, value in state.items():
+        patches.set(torch.cuda, name, value)
+    patches.set(torch.cuda.streams, "Stream", streams.Stream)
+    patches.set(torch.cuda.streams, "Event", streams.Event)
+    patches.set(torch.cuda.nvtx, "_nvtx", _Nvtx())
+    _tracer.set_default_generator(torch.cuda.default_generators[0]._cdata)  # type: ignore[attr-defined]
+
+
+def _memory_statistics(_device: int) -> dict[str, Any]:
+    statistics = torch._C._accelerator_getDeviceStats(0)
+    empty = dict.fromkeys(statistics["allocated_bytes"]["all"], 0)
+    return {"oversize_allocations": empty, "oversize_segments": empty, **statistics}
+
+
+def _configure_allocator(settings: str) -> None:
+    _tracer.add_allocator_settings(encode(settings))
+
+
+def _patch_memory(patches: Patches) -> None:
+    patches.set(torch._C, "_cuda_memoryStats", _memory_statistics)
+    patches.set(torch._C, "_cuda_resetPeakMemoryStats", torch._C._accelerator_resetPeakStats)
+    patches.set(torch._C, "_cuda_getAllocatorBackend", lambda: "native")
+    patches.set(torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)
+    patches.set(torch._C, "_cuda_emptyCache", torch._C._accelerator_emptyCache)
+    patches.set(torch._C, "_accelerator_setAllocatorSettings", _configure_allocator)
+    patches.set(
+        torch._C,
+        "_cuda_setMemoryFraction",
+        lambda share, _: _configure_allocator(f"per_process_memory_fraction:{share}"),
+    )
+    for name in "resetAccumulatedMemoryStats", "record_memory_history":
+        patches.set(torch._C, f"_cuda_{name}", _nothing)
+
+    # These two go to CUDA's own allocator, or refuse on a CPU build.
+    create, resize = torch.UntypedStorage.__new__, torch.UntypedStorage.resize_
+
+    def create_storage(kind: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if device is None or torch.device(device).type != "cuda":
+            return create(kind, *args, **kwargs, **({} if device is None else {"device": device}))
+        if args and not isinstance(args[0], int):
+            return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
+        return torch.empty(args[0] if args else 0, dtype=torch.uint8, device=device).untyped_storage()
+
+    def resize_storage(storage: torch.UntypedStorage, size: int) -> Any:
+        if storage.device.type != "cuda":
+            return resize(storage, size)
+        checked(_tracer.resize_storage(storage._cdata, size))
+        return storage
+
+    patches.set(torch.UntypedStorage, "__new__", staticmethod(create_storage))
+    patches.set(torch.UntypedStorage, "resize_", resize_storage)
+
+
+def _patch_cudnn(patches: Patches) -> None:
+    patches.set(torch._C, "_has_cudnn", True)
+    cudnn = vars(torch.backends.cudnn)["m"]  # the module behind the one with properties
+    patches.set(cudnn, "_init", lambda: True)
+    patches.set(cudnn, "__cudnn_version", 92000)
+    # Flattening a recurrent layer's weights only moves them, and needs a real cuDNN.
+    patches.set(torch, "_use_cudnn_rnn_flatten_weight", lambda: False)
+
+
+def _read_meta_as_cuda(patches: Patches, owner: type, argument: str) -> None:
+    create = owner.__init__  # type: ignore[misc]
+
+    @functools.wraps(create)
+    def create_for_cuda(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        if args and args[0] == "meta":
+            args = ("cuda", *args[1:])
+        elif kwargs.get(argument) == "meta":
+            kwargs[argument] = "cuda"
+        create(self, *args, **kwargs)
+
+    patches.set(owner, "__init__", create_for_cuda)
+
+
+def patch_cuda(patches: Patches, gpu: dict[str, Any], count: int) -> None:
+    """The script sees `count` GPUs in its node, and can use the first."""
+    _patch_device(patches, gpu, count)
+    _patch_memory(patches)
+    _patch_cudnn(patches)
+    _read_meta_as_cuda(patches, torch.autocast, "device_type")
+    _read_meta_as_cuda(patches, torch.amp.GradScaler, "device")
