@@ -1,6 +1,8 @@
 // The functions that need no torch. python/steptime/_core.py declares them.
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <csignal>
-#include <fstream>
 
 #include "estimator/estimators.h"
 #include "python/binding/c_call.h"
@@ -36,20 +38,24 @@ const char* steptime_write_file(const char* path, const char* text) {
 // An exception that native code lets out of a destructor or a thread would abort the process. This leaves its cause in
 // the scratch folder instead: see python/steptime/_script_run.py.
 void steptime_explain_aborts(const char* scratch) {
-  static const std::filesystem::path folder = scratch;
+  static const std::string input_error = std::string(scratch) + "/input-error";
+  static const std::string script_error = std::string(scratch) + "/script-error";
   static const pid_t process = ::getpid();
   static const std::terminate_handler usual = std::set_terminate([] {
-    const Unguarded own_files;
     if (!std::current_exception() || ::getpid() != process) usual();
+    const auto leave = [](const std::string& file, std::string_view cause, std::string_view detail) {
+      const int descriptor = ::creat(file.c_str(), S_IRUSR | S_IWUSR);  // a stream would need memory
+      for (const std::string_view text : {cause, detail.substr(0, detail.find('\n'))})
+        std::ignore = ::write(descriptor, text.data(), text.size());
+    };
     try {
       std::rethrow_exception(std::current_exception());
     } catch (const std::bad_alloc&) {
-      std::ofstream(folder / "input-error") << "this machine ran out of memory; the GPU is not the cause";
+      leave(input_error, "this machine ran out of memory; the GPU is not the cause", "");
     } catch (const steptime::InputError& refusal) {
-      std::ofstream(folder / "input-error") << refusal.what();
+      leave(input_error, "", refusal.what());
     } catch (const std::exception& error) {
-      const std::string_view text = error.what();
-      std::ofstream(folder / "script-error") << "native code failed: " << text.substr(0, text.find('\n'));
+      leave(script_error, "native code failed: ", error.what());
     } catch (...) {
       usual();
     }

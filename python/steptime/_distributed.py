@@ -5,6 +5,7 @@ collectives.
 """
 
 import functools
+import importlib
 import inspect
 import os
 import sys
@@ -119,6 +120,9 @@ def _simulate_groups(patches: Patches, world: World) -> None:
 def _end_groups() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+    # DTensor remembers meshes, which name their groups, and would take the next world's equal mesh for this one's.
+    if "torch.distributed.tensor" in sys.modules:
+        importlib.import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
 
 
 def _described(backend: str) -> str:

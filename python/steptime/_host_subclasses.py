@@ -18,9 +18,11 @@ class _ThroughTheFront(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
 
 
-@_tracer.SubclassWatcher
-def watch_host_subclass(watching: bool) -> None:
+def _watch(watching: bool) -> None:
     if watching:
         torch._C._push_on_torch_dispatch_stack(_ThroughTheFront())
     else:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+watch_host_subclass = _tracer.SubclassWatcher(_watch)

@@ -40,7 +40,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _has_met_its_address_limit() -> bool:
+def _has_met_its_address_limit(error: Exception) -> bool:
     """As set by `ulimit -v`. Native code that finds no memory may raise anything."""
     if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
         return False
@@ -48,11 +48,11 @@ def _has_met_its_address_limit() -> bool:
         peak_kib = int(Path("/proc/self/status").read_bytes().partition(b"VmPeak:")[2].split()[0])
     except MemoryError:
         return True
-    return 1024 * peak_kib > limit - LEAST_SPARE_BYTES
+    return 1024 * peak_kib > limit - LEAST_SPARE_BYTES or "failed to map segment" in str(error)
 
 
 def is_out_of_host_memory(error: BaseException) -> bool:
-    if isinstance(error, Exception) and _has_met_its_address_limit():
+    if isinstance(error, Exception) and _has_met_its_address_limit(error):
         return True
     signs = "DefaultCPUAllocator: can't allocate", "std::bad_alloc", os.strerror(errno.ENOMEM), _WORKER_KILLED
     return isinstance(error, MemoryError) or (
@@ -77,8 +77,11 @@ def ending_at_refusals(scratch: Path) -> Iterator[None]:
     _core.explain_aborts(os.fsencode(scratch))
     try:
         yield
-    except (InputError, ImportError, MemoryError) as error:
-        _core.write_file(os.fsencode(scratch / "input-error"), encode(str(error) or "this machine ran out of memory"))
+    except Exception as error:
+        if not (lacks_memory := is_out_of_host_memory(error)) and not isinstance(error, InputError | ImportError):
+            raise
+        message = "this machine ran out of memory before the script began" if lacks_memory else str(error)
+        _core.write_file(os.fsencode(scratch / "input-error"), encode(message))
         os._exit(0)
 
 
