@@ -111,7 +111,9 @@ TEST(DeviceFile, FaultsAreNamed) {
 TEST(DeviceFile, ACopyUnderAnotherNameIsTheSameBoard) {
   const Trace trace = load_trace(SAMPLES "/trace-v1.json");
   const auto step_on = [&](const Device& device) {
-    return step_time(trace, price(trace, device, best_model_for(device)));
+    Report report;
+    add_estimate(report, trace, device, {});
+    return report.results.at(0).step;
   };
   for (const char* name : {"rtx-4090", "t4", "h100"}) {
     const Device table = find_device(name);

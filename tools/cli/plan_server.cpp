@@ -41,8 +41,8 @@ void TraceServer::start() {
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     throw InputError(fmt::format("cannot connect to Python: {}", std::strerror(errno)));
   }
-  socket_.emplace(ends[0]);
-  server_.emplace(ChildJob{.module = "_trace_server", .arguments = {script_}}, Descriptor(ends[1]));
+  socket_ = std::make_unique<Descriptor>(ends[0]);
+  server_ = std::make_unique<Child>(ChildJob{.module = "_trace_server", .arguments = {script_}}, Descriptor(ends[1]));
 }
 
 ChildEnd TraceServer::run(const std::vector<std::string>& arguments) {

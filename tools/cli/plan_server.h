@@ -1,7 +1,7 @@
 // A Python that has imported a script's libraries once, and forks to trace it. See python/steptime/_trace_server.py.
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -22,8 +22,8 @@ class TraceServer {
 
   std::string script_;
   SignalRelay relay_;
-  std::optional<Descriptor> socket_;
-  std::optional<Child> server_;
+  std::unique_ptr<Descriptor> socket_;
+  std::unique_ptr<Child> server_;
 };
 
 }  // namespace steptime

@@ -13,7 +13,7 @@ namespace {
 constexpr double small_share = 0.1;
 constexpr double large_share = 0.25;  // of the work: enough to change what someone would rent
 
-void note(StepNotes& notes, std::string message, std::string headline = "") {
+void note(StepNotes& notes, std::string message, const std::string& headline = "") {
   notes.notes.push_back(
       {.kind = "step", .message = std::move(message), .warning = !headline.empty(), .headline = headline});
 }

@@ -32,7 +32,7 @@ function comparisonCard(results, choose) {
     ["cost/M samples", (result) => result.cost === null && numberText(result.cost_per_million_samples)],
     ["peak memory", peak],
     ["", fitCell],
-    ["warnings", headlinesCell, "name"],
+    ["warnings", headlinesCell, "name warnings"],
   ]);
   const choices = [...rows.querySelectorAll("tbody tr")];
   const select = (index) => {
