@@ -122,7 +122,9 @@ def _end_groups() -> None:
         torch.distributed.destroy_process_group()
     # DTensor remembers meshes, which name their groups, and would take the next world's equal mesh for this one's.
     if "torch.distributed.tensor" in sys.modules:
-        importlib.import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
+        caches = importlib.import_module("torch.distributed.tensor.debug")
+        caches._clear_python_sharding_prop_cache()
+        caches._clear_fast_path_sharding_prop_cache()
 
 
 def _described(backend: str) -> str:

@@ -18,9 +18,12 @@ class _ThroughTheFront(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
 
 
+_MODE = _ThroughTheFront()  # it must outlive its popping, or torch 2.10 uses it once it is freed
+
+
 def _watch(watching: bool) -> None:
     if watching:
-        torch._C._push_on_torch_dispatch_stack(_ThroughTheFront())
+        torch._C._push_on_torch_dispatch_stack(_MODE)
     else:
         torch._C._pop_torch_dispatch_stack(None)
 
