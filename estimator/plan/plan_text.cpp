@@ -126,7 +126,7 @@ std::string largest_batches_text(const Plan& plan) {
     auto row = std::ranges::find(rows, label, [](const Row& known) { return known[0]; });
     if (row == rows.end()) row = rows.insert(row, {label, "none"});
     if (!combination.largest_batch) continue;
-    const bool is_uncertain = combination.result && combination.result->memory.verdict() == Verdict::uncertain;
+    const bool is_uncertain = combination.result.value_or(Result()).memory.verdict() == Verdict::uncertain;
     (*row)[1] = combination.values[batch] + (is_uncertain ? " (uncertain)" : "");
   }
   if (rows.size() == tried) return "";  // the ranking already shows them
