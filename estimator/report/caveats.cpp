@@ -85,6 +85,7 @@ std::vector<std::string> headlines_of(const Result& result) {
                                                                     {"dtype", "dtype emulated"},
                                                                     {"estimator", "may take far longer"},
                                                                     {"graph", "capture would fail"},
+                                                                    {"host", "CPU work not counted"},
                                                                     {"size", "sizes assumed"},
                                                                     {"weights", "quantisation ignored"}};
   std::vector<std::string> headlines;

@@ -20,6 +20,8 @@ from ._samples import SampleCount
 from ._source import calling_frame, location
 from ._tracer import OptimizerKind, StepRule
 
+LARGE_HOST_ELEMENTS = 1 << 16  # as in tracer/virtual_gpu/host_operators.cpp
+
 _OPTIMIZER_KINDS: dict[type, OptimizerKind] = {
     torch.optim.Adam: OptimizerKind.ADAM,
     torch.optim.AdamW: OptimizerKind.ADAM,
@@ -40,6 +42,14 @@ def _wrapped_by(module: torch.nn.Module) -> str | None:
 def _call_site() -> int:
     frame = calling_frame()
     return hash((frame.f_code, frame.f_lineno)) if frame else 0
+
+
+def _warn_of_unseen_update(optimizer: torch.optim.Optimizer) -> None:
+    """For one that ran no operator, as DeepSpeed's CPU Adam does not."""
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    if any(p.is_cpu and p.grad is not None and p.numel() >= LARGE_HOST_ELEMENTS for p in parameters):
+        message = f"{type(optimizer).__name__} updates large CPU tensors outside PyTorch, and that time is not counted."
+        _tracer.assume("host", message, location(), warning=True)
 
 
 class ModuleNames:
@@ -101,6 +111,7 @@ class StepHooks:
         self._boundaries: collections.Counter[StepRule] = collections.Counter()
         self._running: list[int] = []
         self._backward_depth = 0
+        self._launches_before_update = 0
         self._in_one_pass = False
         self._counting: SampleCount | None = None
         self._known = (False, False)  # whether there is an answer, and whether it is settled
@@ -161,11 +172,14 @@ class StepHooks:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self._before_update)(optimizer)  # type: ignore[no-any-return]
         self._optimizers[id(optimizer)] = weakref.ref(optimizer)
+        self._launches_before_update = _tracer.launches()
         _tracer.begin_optimizer(_OPTIMIZER_KINDS.get(type(optimizer), OptimizerKind.OTHER), encode(location()))
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self._after_update)(optimizer)  # type: ignore[no-any-return]
+        if _tracer.launches() == self._launches_before_update and _tracer.gpu_used():
+            _warn_of_unseen_update(optimizer)
         self.updates += 1
         self.boundary(StepRule.OPTIMIZER, id(optimizer))
 

@@ -36,6 +36,21 @@ def test_small_tensors_and_loading_are_not_priced_here(gpu):
     assert host_ms(gpu.trace(lambda: next(batches).cuda().add_(torch.ones(9).sum()))) == 0
 
 
+def test_an_update_outside_pytorch_is_a_headline(gpu):
+    class InNumpy(torch.optim.Optimizer):
+        def step(self):
+            weights.detach().numpy()[:] -= weights.grad.numpy()
+
+    weights, on_gpu = nn.Parameter(torch.zeros(10**5)), torch.zeros(10**5, device="cuda")
+    optimizer = InNumpy([weights], {})
+
+    def step():
+        weights.grad = on_gpu.cpu()
+        optimizer.step()
+
+    assert result_of(gpu.trace(step))["headline_warnings"] == ["CPU work not counted"]
+
+
 def clip(optimizer, *_):
     nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1)
 
