@@ -52,7 +52,7 @@ OperatorCost host_operator_cost(const Device& device, const Operator& op) {
 }
 
 // A judgement. Even on a measured host, tensors may sit in a cache, or in pages that have yet to be mapped.
-std::array<double, 2> doubt_of_host_operators(const Device& device) {
+std::array<double, 2> host_operator_range_factors(const Device& device) {
   return is_host_measured(device) ? std::array{0.5, 2.0} : std::array{0.3, 3.0};
 }
 

@@ -12,7 +12,7 @@ constexpr PerSecond<Bytes> pageable_rate{12e9};
 
 // The peak's name in a device file; empty where tensor cores do not apply.
 std::string_view wanted_format(const Kernel& kernel, const Flags& flags) {
-  if (kernel.kind > KernelClass::recurrent) return {};
+  if (!can_use_tensor_cores(kernel.kind)) return {};
   switch (kernel.dtype) {
     case DType::float64:
     case DType::complex128: return "fp64";

@@ -76,7 +76,7 @@ KernelCost tpu_kernel_cost(const Device& device, const Operator& op, const Kerne
             .engine = kernel.kind == KernelClass::host_to_device ? Engine::host_to_device : Engine::device_to_host};
   }
   const auto matrix_peak = device.tensor_peaks.find("bf16");
-  const bool is_product = kernel.kind <= KernelClass::recurrent && matrix_peak != device.tensor_peaks.end();
+  const bool is_product = can_use_tensor_cores(kernel.kind) && matrix_peak != device.tensor_peaks.end();
   const Seconds compute = is_product ? kernel.flops / matrix_peak->second * padding_of(kernel) / matrix_efficiency
                                      : kernel.flops / device.vector_peaks.at("fp32");
   const Bytes traffic{fused_bytes(op, kernel) * (op.outputs.empty() ? 1 : padding_of(op.outputs[0]))};
@@ -135,7 +135,6 @@ HostModel tpu_host() {
           .wake_up = Microseconds{50},
           .graph_launch = Microseconds{300},
           .graph_node = {},
-          .module = guessed_host.module,
           .gathers_graphs = true};
 }
 

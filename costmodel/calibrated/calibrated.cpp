@@ -110,23 +110,23 @@ std::string_view name_of(Evidence evidence) {
 }
 
 // No error has been seen for the last two, so their factors are a judgement.
-std::array<double, 2> doubt_of(Evidence evidence) {
+std::array<double, 2> range_factors_of(Evidence evidence) {
   if (evidence == Evidence::assumed) return {0.6, 2};
   if (evidence == Evidence::unmodelled) return {0.8, 5};
-  const std::array<double, 2> measured = fitted_coefficients().doubts.at("measured");
+  const std::array<double, 2> measured = fitted_coefficients().ranges.at("measured");
   if (evidence == Evidence::measured) return measured;
   // Few GPUs can be left out, and their errors lean one way; less evidence must not narrow either end.
-  const std::array<double, 2> inferred = fitted_coefficients().doubts.at("inferred");
+  const std::array<double, 2> inferred = fitted_coefficients().ranges.at("inferred");
   return {std::min(inferred[0], measured[0]), std::max(inferred[1], measured[1])};
 }
 
 // A judgement: each doubling of the distance adds 5% below and 15% above, up to a factor of three.
-std::array<double, 2> doubt_of(const ExplainedKernel& kernel) {
-  const auto [low, high] = doubt_of(kernel.evidence);
+std::array<double, 2> range_factors_of(const ExplainedKernel& kernel) {
+  const auto [low, high] = range_factors_of(kernel.evidence);
   const double doublings = std::min(std::log2(kernel.distance), 8.0);
   return {low / std::pow(1.05, doublings), high * std::pow(1.15, doublings)};
 }
 
-std::array<double, 2> doubt_of_host() { return fitted_coefficients().doubts.at("host"); }
+std::array<double, 2> host_range_factors() { return fitted_coefficients().ranges.at("host"); }
 
 }  // namespace steptime

@@ -51,7 +51,7 @@ const Coefficients& fitted_coefficients() {
     );
     Coefficients read;
     document.at("weights").get_to(read.weights);
-    document.at("doubts").get_to(read.doubts);
+    document.at("ranges").get_to(read.ranges);
     document.at("timed").get_to(read.timed);
     document.at("extents").get_to(read.extents);
     for (const auto& entry : read.weights) require_declared(entry.first);

@@ -13,7 +13,7 @@ namespace steptime::calibrated {
 
 struct Coefficients {
   std::unordered_map<std::string, double> weights;
-  std::map<std::string, std::array<double, 2>, std::less<>> doubts;  // low and high factors, by kind of evidence
+  std::map<std::string, std::array<double, 2>, std::less<>> ranges;  // low and high factors, by kind of evidence
   std::map<std::string, std::set<std::string>, std::less<>> timed;   // by GPU id: the kernel families timed on it
   // By kind of kernel and name of extent: the least and the most that were timed.
   std::map<std::string, std::map<std::string, std::array<double, 2>, std::less<>>, std::less<>> extents;

@@ -165,7 +165,7 @@ KernelModel streaming_model(const Chip& chip, std::string_view family, std::stri
 std::vector<KernelModel> kernel_models(const Chip& chip, const Kernel& kernel, const Flags& flags) {
   if (std::holds_alternative<ConvolutionShape>(kernel.shape)) return convolution_models(chip, kernel, flags);
   if (std::holds_alternative<AttentionShape>(kernel.shape)) return {attention_model(chip, kernel, flags)};
-  if (kernel.kind <= KernelClass::recurrent && kernel.flops.count > 0) return {matmul_model(chip, kernel, flags)};
+  if (multiplies_matrices(kernel)) return {matmul_model(chip, kernel, flags)};
   const auto shapeless = [&](std::monostate) {
     if (kernel.kind == KernelClass::indexing || kernel.kind == KernelClass::sorting) {
       constexpr double value_cycles = 0.6;

@@ -10,7 +10,7 @@ namespace calibrated {
 Draw draw_of(const Chip& chip, const Kernel& kernel, const Flags& flags) {
   Draw draw{.time =
                 std::max<Seconds>(kernel.traffic / chip.device.memory_bandwidth, smallest_kernel * kernel.launches)};
-  if (kernel.kind > KernelClass::recurrent || kernel.flops.count == 0) return draw;
+  if (!multiplies_matrices(kernel)) return draw;
   draw.time = std::max(draw.time, kernel.flops / peak_rate(chip.device, kernel, flags));
   draw.joules = kernel.flops.count * joules_per_flop(chip, format_of(chip, kernel, flags));
   return draw;

@@ -125,9 +125,9 @@ OperatorCost collective_cost(const Fabric& fabric, const Collective& collective,
 }
 
 // PCIe's are a judgement: one public host is twenty times slower than another.
-std::array<double, 2> doubt_of(Link link) {
+std::array<double, 2> range_factors_of(Link link) {
   return link == Link::pcie ? std::array{0.7, 4.0}
-                            : calibrated::fitted_coefficients().doubts.find(name_of(link))->second;
+                            : calibrated::fitted_coefficients().ranges.find(name_of(link))->second;
 }
 
 }  // namespace steptime

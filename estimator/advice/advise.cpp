@@ -28,7 +28,8 @@ std::string in_brackets(std::span<const std::string> locations) {
 AdviceList advise(const Trace& trace, const Device& device, const Pricing& pricing, Seconds step,
                   const MemoryUse& memory) {
   using namespace advice;
-  // The least share of the step that is worth a change. Those that alter the numerics must save more.
+  // The least share of the step that a change must save to be recommended. Those that alter the numerics must save
+  // more.
   constexpr double slight = 0.01;
   constexpr double clear = 0.05;
   std::vector<std::pair<Change, double>> changes{
@@ -51,14 +52,14 @@ AdviceList advise(const Trace& trace, const Device& device, const Pricing& prici
     }
     if (!proposal) continue;
     if (proposal->advice.saving > least * step) {
-      list.worthwhile.push_back(std::move(proposal->advice));
+      list.recommended.push_back(std::move(proposal->advice));
     } else if (!proposal->why_not.empty()) {
       proposal->advice.message = std::move(proposal->why_not);
       proposal->advice.modules.clear();
       list.ruled_out.push_back(std::move(proposal->advice));
     }
   }
-  std::ranges::stable_sort(list.worthwhile, std::greater{}, &Advice::saving);
+  std::ranges::stable_sort(list.recommended, std::greater{}, &Advice::saving);
   return list;
 }
 

@@ -89,9 +89,7 @@ bool generates_text(const Trace& trace) {
 
 std::vector<std::string> busiest_module(const Trace& trace) {
   std::vector<int> launches(trace.modules.size());
-  for (const Event& event : usual_step(trace.steps).events) {
-    if (const auto* launch = std::get_if<Launch>(&event)) ++launches[launch->module];
-  }
+  for (const Launch& launch : launches_in(usual_step(trace.steps))) ++launches[launch.module];
   std::map<std::string, int> by_row;
   for (std::size_t i = 0; i < launches.size(); ++i) by_row[module_row(trace.modules[i])] += launches[i];
   if (by_row.empty()) return {};

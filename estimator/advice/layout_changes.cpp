@@ -30,10 +30,9 @@ std::vector<std::int64_t> feature_sizes(const Operator& op) {
 std::set<std::int64_t> misaligned_features(const Trace& trace) {
   std::set<int> seen;
   std::set<std::int64_t> sizes;
-  for (const Event& event : usual_step(trace.steps).events) {
-    const auto* launch = std::get_if<Launch>(&event);
-    if (launch == nullptr || launch->phase != Phase::forward || !seen.insert(launch->op).second) continue;
-    std::ranges::copy(feature_sizes(trace.operators[launch->op]), std::inserter(sizes, sizes.end()));
+  for (const Launch& launch : launches_in(usual_step(trace.steps))) {
+    if (launch.phase != Phase::forward || !seen.insert(launch.op).second) continue;
+    std::ranges::copy(feature_sizes(trace.operators[launch.op]), std::inserter(sizes, sizes.end()));
   }
   return sizes;
 }

@@ -94,11 +94,11 @@ std::optional<Proposal> turn_autocast_on(const Baseline& baseline) {
 std::optional<Proposal> turn_autocast_off(const Baseline& baseline) {
   const Trace& trace = baseline.trace;
   const Seconds kernels = kernel_time(trace.steps, baseline.pricing.costs);
-  const bool in_doubt = baseline.device.tensor_peaks.empty() || waits_for_host(kernels, baseline.step);
+  const bool may_gain_nothing = baseline.device.tensor_peaks.empty() || waits_for_host(kernels, baseline.step);
   // float32 needs up to twice the memory.
   const bool has_room =
       !baseline.memory.known || 2 * baseline.memory.peak_reserved_bytes <= baseline.memory.usable_bytes;
-  if (!in_doubt || !has_room || !narrows_weights(trace)) return std::nullopt;
+  if (!may_gain_nothing || !has_room || !narrows_weights(trace)) return std::nullopt;
   Rewrite rewrite(baseline);
   constexpr int dropped = -1;
   std::vector<int> indices;

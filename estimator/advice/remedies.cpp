@@ -116,22 +116,18 @@ Remedy described(const Remedies& remedies, const Footprint& footprint) {
 }  // namespace
 
 std::vector<Remedy> remedies_for(const Baseline& baseline) {
-  const auto in_backward = [](const Event& event) {
-    return std::holds_alternative<Launch>(event) && std::get<Launch>(event).phase == Phase::backward;
-  };
+  const auto in_backward = [](const Launch& launch) { return launch.phase == Phase::backward; };
   if (!baseline.memory.known || baseline.memory.fits || !baseline.trace.history ||
-      std::ranges::none_of(usual_step(baseline.trace.steps).events, in_backward)) {
+      std::ranges::none_of(launches_in(usual_step(baseline.trace.steps)), in_backward)) {
     return {};
   }
   const Footprint footprint(baseline);
   const RemedyCosts costs(baseline, footprint);
   const std::vector<double> repeats = recomputed_calls(baseline.trace);
-  bool recomputes = false;
-  for (const Event& event : footprint.step().events) {
-    const auto* launch = std::get_if<Launch>(&event);
-    recomputes = recomputes || (launch != nullptr && footprint.in_block(launch->module) && repeats[launch->op] > 0 &&
-                                baseline.trace.operators[launch->op].is(Trait::layer));
-  }
+  const bool recomputes = std::ranges::any_of(launches_in(footprint.step()), [&](const Launch& launch) {
+    return footprint.in_block(launch.module) && repeats[launch.op] > 0 &&
+           baseline.trace.operators[launch.op].is(Trait::layer);
+  });
   const double room = usable_share * static_cast<double>(baseline.memory.usable_bytes);
   const std::int64_t samples = footprint.samples_in_pass();
 

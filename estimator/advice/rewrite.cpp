@@ -20,10 +20,7 @@ void for_each_launch(std::span<const Step> steps, std::span<const OperatorCost> 
   std::ranges::transform(costs, times.begin(), time_of);
   const std::vector<double> shares = shares_of(steps);
   for (const Step& step : steps) {
-    for (const Event& event : step.events) {
-      if (const auto* launch = std::get_if<Launch>(&event))
-        visit(*launch, times[launch->op] * shares[&step - steps.data()]);
-    }
+    for (const Launch& launch : launches_in(step)) visit(launch, times[launch.op] * shares[&step - steps.data()]);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "estimator/timeline/launches.h"
 #include "steptime/advice.h"
 
 namespace steptime::advice {

@@ -120,7 +120,7 @@ BenchmarkPricing price_by_timings(const Trace& trace, const Device& device, cons
       priced.failures[i] = measured.failure;
       cost.modelled = false;
       const Seconds time = time_of(cost);
-      measured = {.time = time, .low = time * pricing.kernel_doubt[0], .high = time * pricing.kernel_doubt[1]};
+      measured = {.time = time, .low = time * pricing.kernel_range[0], .high = time * pricing.kernel_range[1]};
       fallen_back += time * calls[i];
     }
     total += measured.time * calls[i];
@@ -131,7 +131,7 @@ BenchmarkPricing price_by_timings(const Trace& trace, const Device& device, cons
   }
   const auto share = [&](Seconds time) { return total > Seconds{} ? time / total : 0; };
   pricing.estimator = "benchmark";
-  pricing.kernel_doubt = {std::min(share(ends[0]), least_doubt[0]), std::max(share(ends[1]), least_doubt[1])};
+  pricing.kernel_range = {std::min(share(ends[0]), least_doubt[0]), std::max(share(ends[1]), least_doubt[1])};
   pricing.assumptions.clear();
   note(pricing, fmt::format("Each operator was timed alone, on random inputs, on {}. Its time counts a cold cache for "
                             "{:.0f}% and a warm one for the rest. The host's time is modelled.",

@@ -63,7 +63,7 @@ std::string loss_of(const Candidate& candidate, const Candidate& winner) {
 
 class Search {
  public:
-  Search(const Combination& setting, const PlanRequest& request, const CountedTraceSource& source,
+  Search(const Combination& setting, const PlanRequest& request, const TraceSource& source,
          const PlanProgress& progress)
       : setting_(setting),
         request_(request),
@@ -171,7 +171,7 @@ class Search {
 
   const Combination& setting_;
   const PlanRequest& request_;
-  const CountedTraceSource& source_;
+  const TraceSource& source_;
   const PlanProgress& progress_;
   ModelSizes model_;
   std::vector<std::vector<Candidate>> candidates_;  // by device
@@ -182,8 +182,8 @@ class Search {
 
 }  // namespace
 
-void search_layouts(Plan& plan, const Combination& setting, const PlanRequest& request,
-                    const CountedTraceSource& source, const PlanProgress& progress) {
+void search_layouts(Plan& plan, const Combination& setting, const PlanRequest& request, const TraceSource& source,
+                    const PlanProgress& progress) {
   Search search(setting, request, source, progress);
   try {
     search.screen();

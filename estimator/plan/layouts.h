@@ -103,11 +103,11 @@ class Probe {
 constexpr std::array layout_flags{"--parallel", "--batch-size", "--micro-batches", "--checkpointing"};
 
 // Adds a combination for each layout and device, which begins as `setting` does.
-void search_layouts(Plan& plan, const Combination& setting, const PlanRequest& request,
-                    const CountedTraceSource& source, const PlanProgress& progress);
+void search_layouts(Plan& plan, const Combination& setting, const PlanRequest& request, const TraceSource& source,
+                    const PlanProgress& progress);
 
 // Traces the combination's arguments, and estimates it.
 [[nodiscard]] Combination try_on(const Device& device, Combination combination, const PlanRequest& request,
-                                 const CountedTraceSource& source);
+                                 const TraceSource& source);
 
 }  // namespace steptime

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "estimator/plan/layouts.h"
+#include "estimator/timeline/launches.h"
 #include "estimator/timeline/replicas.h"
 #include "steptime/plan.h"
 
@@ -55,10 +56,9 @@ std::optional<double> tokens_in(const Trace& trace) {
   std::map<std::int64_t, double> lookups;  // by the table's rows
   const std::vector<double> shares = shares_of(trace.steps);
   for (const Step& step : trace.steps) {
-    for (const Event& event : step.events) {
-      const auto* launch = std::get_if<Launch>(&event);
-      if (launch == nullptr || launch->phase != Phase::forward) continue;
-      const Operator& op = trace.operators[launch->op];
+    for (const Launch& launch : launches_in(step)) {
+      if (launch.phase != Phase::forward) continue;
+      const Operator& op = trace.operators[launch.op];
       const TensorMeta* table = op.optional_tensor("self");
       const TensorMeta* index = op.optional_tensor("index");
       if (op.name != "aten::index_select" || table == nullptr || index == nullptr || table->dim() != 2) continue;
@@ -83,7 +83,7 @@ std::int64_t next_value(std::int64_t low, std::optional<std::int64_t> high, cons
 
 // A value that fits, next to one that does not.
 Combination maximise_on(const Device& device, const Combination& others, const PlanRequest& request,
-                        const CountedTraceSource& source, std::vector<std::string>& notes) {
+                        const TraceSource& source, std::vector<std::string>& notes) {
   constexpr std::int64_t limit = std::int64_t{1} << 24U;
   const auto attempt = [&](std::int64_t value) {
     Combination combination = others;
@@ -127,7 +127,7 @@ Combination maximise_on(const Device& device, const Combination& others, const P
 }  // namespace
 
 Combination try_on(const Device& device, Combination combination, const PlanRequest& request,
-                   const CountedTraceSource& source) {
+                   const TraceSource& source) {
   combination.gpu = device.identity;
   const Traced traced = source(combination.arguments, device.identity, combination.gpus);
   combination.error = traced.error;
@@ -151,14 +151,6 @@ Combination try_on(const Device& device, Combination combination, const PlanRequ
 }
 
 void sweep(Plan& plan, const PlanRequest& request, const TraceSource& source, const PlanProgress& progress) {
-  const auto for_any_count = [&](const std::vector<std::string>& arguments, const GpuIdentity& gpu, int /*gpus*/) {
-    return source(arguments, gpu);
-  };
-  sweep_counts(plan, request, for_any_count, progress);
-}
-
-void sweep_counts(Plan& plan, const PlanRequest& request, const CountedTraceSource& source,
-                  const PlanProgress& progress) {
   request.check();
   plan = {.source = request.source, .job = request.job};
   plan.counts_gpus = std::ranges::any_of(request.gpu_counts, [](int count) { return count > 1; });

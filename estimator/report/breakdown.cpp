@@ -4,6 +4,7 @@
 
 #include "estimator/report/module_names.h"
 #include "estimator/report/result_parts.h"
+#include "estimator/timeline/launches.h"
 #include "steptime/ranks.h"
 #include "steptime/tpu.h"
 
@@ -73,12 +74,10 @@ void add_breakdown(Result& result, const Trace& trace, std::span<const OperatorC
   Tally optimizer;
   Tally collectives;
   for (const auto& [step, weight] : pooled_steps(trace)) {
-    for (const Event& event : step->events) {
-      const auto* launch = std::get_if<Launch>(&event);
-      if (launch == nullptr) continue;
-      calls[launch->op] += weight;
-      const Tally& call = per_call[launch->op];
-      Tally& owner = launch->phase == Phase::optimizer ? optimizer : by_module[launch->module];
+    for (const Launch& launch : launches_in(*step)) {
+      calls[launch.op] += weight;
+      const Tally& call = per_call[launch.op];
+      Tally& owner = launch.phase == Phase::optimizer ? optimizer : by_module[launch.module];
       (call.time.at(communication) > Seconds{} ? collectives : owner).add(call, weight);
     }
   }

@@ -73,8 +73,9 @@ std::string explanation_text(const Device& device, const std::vector<ExplainedOp
       '\n';
   for (std::size_t i = 0; i < explained.size(); ++i) {
     const ExplainedOperator& op = explained[i];
-    const bool doubtful = std::ranges::max(op.kernels, {}, &ExplainedKernel::evidence).evidence >= Evidence::assumed;
-    if (i >= top && !doubtful) continue;
+    const bool was_never_timed =
+        std::ranges::max(op.kernels, {}, &ExplainedKernel::evidence).evidence >= Evidence::assumed;
+    if (i >= top && !was_never_timed) continue;
     text += '\n' +
             printable(fmt::format("{} {}: {} in {:g} call{}", op.name, op.inputs, time_text(op.time), op.calls,
                                   op.calls == 1 ? "" : "s")) +

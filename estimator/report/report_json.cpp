@@ -171,7 +171,7 @@ Json result_json(const Result& result) {
       {"host_to_device_bytes", count(result.host_to_device.count)},
       {"device_to_host_bytes", count(result.device_to_host.count)},
       {"memory", memory_json(result.memory)},
-      {"advice", list_json(result.advice.worthwhile, advice_json)},
+      {"advice", list_json(result.advice.recommended, advice_json)},
       {"advice_ruled_out", list_json(result.advice.ruled_out, advice_json)},
       {"remedies", list_json(result.advice.remedies, remedy_json)},
       {"modules", list_json(result.modules, share_json)},

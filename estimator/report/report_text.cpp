@@ -307,7 +307,7 @@ std::string notes(const Report& report, bool warnings) {
 std::string report_to_text(const Report& report) {
   std::string text = title(report) + answers(report) + beside_eager(report) + ranks_section(report) + failures(report) +
                      remedies(report) + notes(report, true);
-  text += advice_section(report, &AdviceList::worthwhile, "Advice (each change on its own)");
+  text += advice_section(report, &AdviceList::recommended, "Advice (each change on its own)");
   text += advice_section(report, &AdviceList::ruled_out, "What would not help");
   for (std::span<const Result> rest = report.results; !rest.empty();) {
     const std::size_t count = std::min(rest.size(), gpus_across);

@@ -95,7 +95,7 @@ PlanRun run_plan(const PlanRequest& request, Script script, std::map<int, World>
   Runs runs(std::move(script), std::move(worlds));
   PlanRun run;
   try {
-    sweep_counts(run.plan, request, std::bind_front(&Runs::trace, &runs), std::bind_front(&Runs::show_progress, &runs));
+    sweep(run.plan, request, std::bind_front(&Runs::trace, &runs), std::bind_front(&Runs::show_progress, &runs));
   } catch (const Interrupted&) {
     run.interruption = std::current_exception();
     run.plan.notes.emplace_back("The plan was interrupted, and holds only the combinations that were finished.");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "estimator/timeline/launches.h"
 #include "steptime/ranks.h"
 
 namespace steptime {
@@ -34,9 +35,8 @@ Meetings::Meetings(const Trace& trace) : channel_by_operator_(trace.operators.si
   const std::vector<std::span<const Step>> played = steps_in_line(trace);
   for (std::size_t rank = 0; rank < played.size(); ++rank) {
     for (const Step& step : played[rank]) {
-      for (const Event& event : step.events) {
-        const auto* launch = std::get_if<Launch>(&event);
-        if (launch != nullptr && !names[launch->op].empty()) ++uses[names[launch->op]][rank];
+      for (const Launch& launch : launches_in(step)) {
+        if (!names[launch.op].empty()) ++uses[names[launch.op]][rank];
       }
     }
   }

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "estimator/timeline/launches.h"
 #include "steptime/calibrated.h"
 #include "steptime/ranks.h"
 #include "steptime/tpu.h"
@@ -14,7 +15,7 @@ namespace {
 // Four in five public steps take at most 1.5 times the roofline (tools/score); training takes more, hence 1.75. A GPU
 // seldom beats its datasheet, but a fast host can halve what it adds.
 Pricing roofline_pricing(const Trace& trace, const Device& device) {
-  Pricing pricing{.estimator = "roofline", .kernel_doubt = {1, 1.75}, .host_doubt = {0.5, 1.75}};
+  Pricing pricing{.estimator = "roofline", .kernel_range = {1, 1.75}, .host_range = {0.5, 1.75}};
   if (kind_of(device.identity) == DeviceKind::cpu) pricing.host = cpu_host(device);
   pricing.costs.reserve(trace.operators.size());
   for (const Operator& op : trace.operators) pricing.costs.push_back(roofline_cost(device, op, trace));
@@ -27,7 +28,7 @@ Pricing roofline_pricing(const Trace& trace, const Device& device) {
 
 // The range is a judgement.
 Pricing tpu_pricing(const Trace& trace, const Device& device) {
-  Pricing pricing{.estimator = "roofline", .host = tpu_host(), .kernel_doubt = {0.6, 2}, .host_doubt = {0.4, 3}};
+  Pricing pricing{.estimator = "roofline", .host = tpu_host(), .kernel_range = {0.6, 2}, .host_range = {0.4, 3}};
   for (const Operator& op : trace.operators) pricing.costs.push_back(tpu_cost(device, op, trace));
   if (!trace.steps.empty()) pricing.assumptions = tpu_assumptions(trace);
   return pricing;
@@ -66,12 +67,12 @@ Pricing pricing_under_load(const Trace& trace, const Device& device, std::option
   const CalibratedModel model(device, load);
   Pricing pricing{.estimator = "calibrated",
                   .host = calibrated_host(model.host_slowness()),
-                  .host_doubt = doubt_of_host(),
+                  .host_range = host_range_factors(),
                   .load = load};
   // A host that was timed still runs other operators than the one it was timed on.
-  if (device.calibration && model.host_slowness() != 1) pricing.host_doubt = {0.75, 1.35};
+  if (device.calibration && model.host_slowness() != 1) pricing.host_range = {0.75, 1.35};
   Shares shares{};
-  std::array<double, 2> doubts{};
+  std::array<double, 2> ranges{};
   double far = 0;
   pricing.costs.reserve(trace.operators.size());
   for (std::size_t i = 0; i < trace.operators.size(); ++i) {
@@ -80,15 +81,15 @@ Pricing pricing_under_load(const Trace& trace, const Device& device, std::option
       if (kernel.kind == "collective" || kernel.kind == "host") continue;  // these have ranges of their own
       const double time = calls[i] * kernel.time.count();
       shares.at(static_cast<std::size_t>(kernel.evidence)) += time;
-      const auto [low, high] = doubt_of(kernel);
-      doubts = {doubts[0] + (time * low), doubts[1] + (time * high)};
+      const auto [low, high] = range_factors_of(kernel);
+      ranges = {ranges[0] + (time * low), ranges[1] + (time * high)};
       far += kernel.distance >= far_distance ? time : 0;
     }
     pricing.costs.push_back(std::move(priced.cost));
   }
   const double total = std::accumulate(shares.begin(), shares.end(), 0.0);
   if (total == 0) return pricing;
-  pricing.kernel_doubt = {doubts[0] / total, doubts[1] / total};
+  pricing.kernel_range = {ranges[0] / total, ranges[1] / total};
   for (double& share : shares) share /= total;
   describe_evidence(pricing, device, shares);
   if (far >= total / 10) {
@@ -126,9 +127,7 @@ Pricing price(const Trace& trace, const Device& device, std::string_view estimat
 std::vector<double> calls_by_operator(const Trace& trace) {
   std::vector<double> calls(trace.operators.size());
   for (const auto& [step, weight] : pooled_steps(trace)) {
-    for (const Event& event : step->events) {
-      if (const auto* launch = std::get_if<Launch>(&event)) calls.at(launch->op) += weight;
-    }
+    for (const Launch& launch : launches_in(*step)) calls.at(launch.op) += weight;
   }
   const double weights = pooled_weight(trace);
   for (double& count : calls) count = count > 0 ? count / weights : 0;

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "estimator/timeline/launches.h"
 #include "steptime/work.h"
 
 namespace steptime {
@@ -43,9 +44,8 @@ double gradient_bytes(const Trace& trace) {
 // A later stage of a pipeline begins with what it receives.
 int stages_in(const Trace& trace) {
   const auto begins_by_receiving = [&](const OtherRank& other) {
-    for (const Event& event : usual_step(other.steps).events) {
-      const auto* launch = std::get_if<Launch>(&event);
-      const std::string_view name = launch != nullptr ? std::string_view(trace.operators[launch->op].name) : "";
+    for (const Launch& launch : launches_in(usual_step(other.steps))) {
+      const std::string& name = trace.operators[launch.op].name;
       if (name == "nccl::send" || name == "nccl::recv") return name == "nccl::recv";
     }
     return false;
@@ -63,13 +63,11 @@ int replicas_in(const Trace& trace) {
   std::set<double> partial_sums;
   std::set<Ranks> splitting;
   std::map<Ranks, double> gradients_summed;
-  for (const Event& event : usual_step(trace.steps).events) {
-    const auto* launch = std::get_if<Launch>(&event);
-    if (launch == nullptr) continue;
-    const Operator& op = trace.operators[launch->op];
-    const bool in_model = launch->phase == Phase::forward && !trace.modules[launch->module].empty();
+  for (const Launch& launch : launches_in(usual_step(trace.steps))) {
+    const Operator& op = trace.operators[launch.op];
+    const bool in_model = launch.phase == Phase::forward && !trace.modules[launch.module].empty();
     if (!sums_over_ranks(op)) {
-      if (!in_model || op.is(Trait::collective) || !seen.insert(launch->op).second || !applies_weights(op)) continue;
+      if (!in_model || op.is(Trait::collective) || !seen.insert(launch.op).second || !applies_weights(op)) continue;
       for (const TensorMeta& output : op.outputs) products.insert(output.numel());
       continue;
     }
@@ -78,7 +76,7 @@ int replicas_in(const Trace& trace) {
       splitting.insert(op.integers("ranks"));
       partial_sums.insert(summed.numel());
     } else if (!in_model &&
-               (summed.dim() == 1 || launch->phase != Phase::backward || !partial_sums.contains(summed.numel()))) {
+               (summed.dim() == 1 || launch.phase != Phase::backward || !partial_sums.contains(summed.numel()))) {
       gradients_summed[op.integers("ranks")] += op.number("bytes");
     }
   }

@@ -224,13 +224,13 @@ TEST(Calibrated, TheRangeWidensFarFromWhatWasTimed) {
                                .gives(tensor({4'000'000, 3, 3}));
   const Pricing usual = pricing_on(find_device("h100"), linear_product(4096, 4096, 4096, DType::float32));
   const Pricing far = pricing_on(find_device("h100"), tiny_products);
-  EXPECT_GT(far.kernel_doubt[1], 1.3 * usual.kernel_doubt[1]);
+  EXPECT_GT(far.kernel_range[1], 1.3 * usual.kernel_range[1]);
   EXPECT_TRUE(std::ranges::any_of(far.assumptions, &Assumption::warning));
 }
 
 TEST(Calibrated, TheRangeWidensWithLessEvidence) {
   const Op product = linear_product(4096, 4096, 4096);
-  const auto width = [](const Pricing& pricing) { return pricing.kernel_doubt[1] / pricing.kernel_doubt[0]; };
+  const auto width = [](const Pricing& pricing) { return pricing.kernel_range[1] / pricing.kernel_range[0]; };
   const Pricing measured = pricing_on(find_device("h100"), product);
   const Pricing inferred = pricing_on(find_device("l4"), product);
   const Pricing assumed = pricing_on(find_device("h100"), linear_product(4096, 4096, 4096, DType::float64));
@@ -253,7 +253,7 @@ TEST(Calibrated, ADevicesOwnCalibrationSetsItsRatesAndNarrowsTheRange) {
   EXPECT_NEAR(2 * std::pow(8192, 3) / sustained.count() / 40e12, 1, 0.03);
   EXPECT_NEAR(3 * large.bytes() / time_on(device, sum_of(large, large)).count() / 200e9, 1, 0.03);
   EXPECT_DOUBLE_EQ(pricing_on(device, product).host.launch / calibrated_host().launch, 2);
-  EXPECT_EQ(pricing_on(device, product).kernel_doubt, doubt_of(Evidence::measured));
+  EXPECT_EQ(pricing_on(device, product).kernel_range, range_factors_of(Evidence::measured));
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ constexpr std::int64_t gib = std::int64_t{1} << 30U;
 // Each sample looks up 128 tokens and takes `bytes_each`; a fixed part makes larger batches faster for each sample.
 class InventedScript {
  public:
-  Traced operator()(const Words& arguments, const GpuIdentity& gpu) {
+  Traced operator()(const Words& arguments, const GpuIdentity& gpu, int /*gpus*/) {
     ++runs;
     const std::int64_t batch = std::stoll(arguments.at(1));
     if (batch == failing_batch) return {.error = "=it \"failed\", badly"};

@@ -88,6 +88,23 @@ TEST(Timeline, AGraphIsLaunchedOnce) {
   EXPECT_DOUBLE_EQ(timing.step.count(), 1);
 }
 
+TEST(Timeline, UnderXlaOperatorsRunWhenAValueIsNeeded) {
+  HostModel xla = host;
+  xla.gathers_graphs = true;
+  xla.graph_launch = Seconds{0.5};
+  xla.graph_node = {};
+  const Trace trace{.operators = {{.name = "aten::mm"}},
+                    .sync_sites = {{.cause = "copy to the GPU"}, {.cause = ".item()"}},
+                    .steps = {{.events = {Launch{}, HostSync{.site = 0}, Launch{}, HostSync{.site = 1}}}}};
+  const std::vector<OperatorCost> costs{{.kernels = {{.compute = Seconds{10}}}}};
+  // The host notes both operators in 2 s, and launches their graph in 0.5 s. The copy does not cut the graph.
+  const StepTiming timing = simulate(trace, costs, xla).at(0);
+  EXPECT_DOUBLE_EQ(timing.step.count(), 22.5);
+  EXPECT_EQ(timing.waits, (std::vector{Seconds{0}, Seconds{20}}));
+  const KernelSpan second = schedules(trace, costs, xla).at(0).kernels.at(1);
+  EXPECT_EQ(std::tuple(second.event, second.host_start, second.start), std::tuple(2U, Seconds{1}, Seconds{12.5}));
+}
+
 TEST(Timeline, BlockingLaunchesAddHostAndGpu) {
   HostModel blocking = host;
   blocking.blocking_launches = true;

@@ -72,7 +72,7 @@ def score(problem: Problem, links: Collectives, network: Network, save: bool) ->
     by_family, by_gpu = scores.leave_out_families(problem), scores.leave_out_gpus(problem)
     shipped = json.loads(COEFFICIENTS.read_text())["weights"]
     collectives, between_nodes = links.leave_out_gpus(), network.leave_out_clusters()
-    doubts = {
+    ranges = {
         "nvlink": links.likely_factors(collectives),
         "network": network.likely_factors(between_nodes),
         "measured": scores.likely_factors(problem, by_family.today, scores.RANGED),
@@ -80,7 +80,7 @@ def score(problem: Problem, links: Collectives, network: Network, save: bool) ->
         "host": scores.host_factors(problem, np.array([shipped.get(name, 0) for name in data.names]), by_family.today),
     }
     if save:  # first, so that the table scores the ranges that will ship
-        update_coefficients(doubts=doubts)
+        update_coefficients(ranges=ranges)
         subprocess.run([ROOT / "tools" / "setup"], check=True)
     product = scores.reported(data)
     roofline = product.roofline
@@ -90,7 +90,7 @@ def score(problem: Problem, links: Collectives, network: Network, save: bool) ->
     print("", *links.table(collectives), links.disagreement(), sep="\n")
     print("", *network.table(between_nodes), sep="\n")
     print("", *scores.profile_table(problem, by_family), sep="\n")
-    print(f"\nLikely factors: {doubts}")
+    print(f"\nLikely factors: {ranges}")
     print(f"The roofline's high factor: {scores.likely_factors(problem, roofline, scores.RANGED, (0, 0.8))[1]}")
     if save:
         from .plot import plot_predictions

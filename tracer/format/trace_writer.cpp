@@ -56,7 +56,6 @@ class TensorTable {
               {"value", index_of(call.value)},
               {"mask", call.mask ? Json(index_of(*call.mask)) : Json()},
               {"dropout", call.dropout},
-
               {"allowed", list_json(call.allowed, [](AttentionBackend backend) { return name_of(backend); })}};
     if (call.torch_release > 0) json["torch_release"] = call.torch_release;
     for (const auto& [name, field] : attention_fields) json[std::string(name)] = call.*field;
@@ -158,20 +157,6 @@ void add_optional_parts(Json& document, const Trace& trace) {
   if (trace.replicas > 0) document["replicas"] = trace.replicas;
 }
 
-// The oldest that holds the trace, so that earlier releases read all that they can price.
-int version_for(const Trace& trace) {
-  const auto in_graph = [](const Event& event) {
-    const auto* launch = std::get_if<Launch>(&event);
-    return launch != nullptr && launch->graph != GraphPart::none;
-  };
-  const auto has_graph = [&](const Step& step) { return std::ranges::any_of(step.events, in_graph); };
-  if (!trace.other_ranks.empty() || !trace.stream_devices.empty()) return trace_version;
-  if (!are_consecutive(trace.steps) || trace.watched.may_need_more ||
-      std::ranges::any_of(trace.operators, &Operator::runs_on_host))
-    return 3;
-  return trace.compiled || trace.world != World{} || std::ranges::any_of(trace.steps, has_graph) ? 2 : 1;
-}
-
 }  // namespace
 
 std::string gpu_to_json(const GpuIdentity& gpu) { return json_line(gpu_json(gpu)); }
@@ -196,7 +181,7 @@ std::string trace_to_json(const Trace& trace) {
   const auto site_json = [](const SyncSite& site) { return Json{{"cause", site.cause}, {"location", site.location}}; };
   Json document{
       {"format", trace_format},
-      {"version", version_for(trace)},
+      {"version", trace_version},
       {"source", trace.source},
       {"torch_version", trace.torch_version},
       {"gpu", gpu_json(trace.gpu)},

@@ -26,8 +26,8 @@ constexpr std::size_t evidence_count = 4;
 [[nodiscard]] std::string_view name_of(Evidence evidence);
 
 // The factors between which the truth lies four times in five, from errors out of fold.
-[[nodiscard]] std::array<double, 2> doubt_of(Evidence evidence);
-[[nodiscard]] std::array<double, 2> doubt_of_host();
+[[nodiscard]] std::array<double, 2> range_factors_of(Evidence evidence);
+[[nodiscard]] std::array<double, 2> host_range_factors();
 
 struct ExplainedKernel {
   std::string kind;  // "convolution (pointwise_forward)"
@@ -40,7 +40,7 @@ struct ExplainedKernel {
 };
 
 // Its evidence's, widened with its distance.
-[[nodiscard]] std::array<double, 2> doubt_of(const ExplainedKernel& kernel);
+[[nodiscard]] std::array<double, 2> range_factors_of(const ExplainedKernel& kernel);
 
 struct CalibratedCost {
   OperatorCost cost;

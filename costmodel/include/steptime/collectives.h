@@ -56,7 +56,7 @@ enum class Link : std::uint8_t { nvlink, pcie, network };
 [[nodiscard]] Link link_of(const Fabric& fabric, const Collective& collective);
 
 // The factors between which a collective's true time lies four times in five.
-[[nodiscard]] std::array<double, 2> doubt_of(Link link);
+[[nodiscard]] std::array<double, 2> range_factors_of(Link link);
 
 // Throws InputError, naming `origin`.
 [[nodiscard]] std::vector<LinkTimings> link_timings_in(std::string_view log, std::string_view origin);

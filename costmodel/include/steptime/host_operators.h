@@ -11,7 +11,7 @@ namespace steptime {
 [[nodiscard]] OperatorCost host_operator_cost(const Device& device, const Operator& op);
 
 // The factors by which such costs may be off: low and high.
-[[nodiscard]] std::array<double, 2> doubt_of_host_operators(const Device& device);
+[[nodiscard]] std::array<double, 2> host_operator_range_factors(const Device& device);
 
 // The rates behind them, and where those come from.
 [[nodiscard]] std::string describe_host_roofline(const Device& device);

@@ -15,12 +15,10 @@
 namespace steptime {
 
 enum class KernelClass : std::uint8_t {
-  // These four can use tensor cores.
   matmul,
   convolution,
   attention,
   recurrent,
-
   depthwise_convolution,
   normalization,  // softmax too
   reduction,
@@ -99,6 +97,15 @@ struct Kernel {
   double serial_loads = 0;
   Bytes wasted{};  // beside `traffic`: the rest of the 32-byte sectors that an operand with gaps touches
 };
+
+[[nodiscard]] constexpr bool can_use_tensor_cores(KernelClass kind) {
+  using enum KernelClass;
+  return kind == matmul || kind == convolution || kind == attention || kind == recurrent;
+}
+
+[[nodiscard]] constexpr bool multiplies_matrices(const Kernel& kernel) {
+  return can_use_tensor_cores(kernel.kind) && kernel.flops.count > 0;
+}
 
 struct Work {
   std::vector<Kernel> kernels;  // empty where nothing is launched

@@ -82,17 +82,12 @@ struct Traced {
   std::string error;             // where there is none
 };
 
-// Traces the script with these further arguments.
-using TraceSource = std::function<Traced(const std::vector<std::string>& arguments, const GpuIdentity& gpu)>;
-// Likewise on this many GPUs, which is 0 where the request names no count.
-using CountedTraceSource =
-    std::function<Traced(const std::vector<std::string>& arguments, const GpuIdentity& gpu, int gpus)>;
+// Traces the script with these further arguments, on this many GPUs. That is 0 where the request names no count.
+using TraceSource = std::function<Traced(const std::vector<std::string>& arguments, const GpuIdentity& gpu, int gpus)>;
 using PlanProgress = std::function<void(std::size_t done, std::size_t total)>;
 
 // Adds each combination as it is finished, so that an exception from `source` loses none of them.
 void sweep(Plan& plan, const PlanRequest& request, const TraceSource& source, const PlanProgress& progress = {});
-void sweep_counts(Plan& plan, const PlanRequest& request, const CountedTraceSource& source,
-                  const PlanProgress& progress = {});
 
 // Works out hours, costs and ranks, and sorts: the fastest first, then those that do not fit, then the failures.
 void rank(Plan& plan, const PlanRequest& request);

@@ -18,8 +18,8 @@ struct Pricing {
   std::vector<OperatorCost> costs;  // indexed like Trace::operators
   HostModel host;
   // The factors by which the kernels' times, and the host's, may be off: low and high, four times in five.
-  std::array<double, 2> kernel_doubt{1, 1};
-  std::array<double, 2> host_doubt{1, 1};
+  std::array<double, 2> kernel_range{1, 1};
+  std::array<double, 2> host_range{1, 1};
   std::vector<Assumption> assumptions;  // about the estimator; each cost carries its own
   double load = 0;                      // the sustained_load() that the calibrated model took
 };

@@ -61,10 +61,7 @@ struct Schedule {
   Seconds start{};  // from that of rank 0's step
 };
 
-// The trace's usual step in detail, in the steady state.
-[[nodiscard]] Schedule schedule(const Trace& trace, std::span<const OperatorCost> costs, const HostModel& host);
-
-// The same for each traced rank.
+// The usual step of each traced rank in detail, in the steady state.
 [[nodiscard]] std::vector<Schedule> schedules(const Trace& trace, std::span<const OperatorCost> costs,
                                               const HostModel& host);
 

@@ -15,8 +15,8 @@ std::array<Seconds, 2> likely_range(Seconds step, Seconds gpu_busy, Seconds host
   const double waiting_for_host = step > Seconds{} ? std::max(1 - (gpu_busy / step), 0.0) : 0;
   std::array<Seconds, 2> range{};
   for (std::size_t end = 0; end < range.size(); ++end)
-    range.at(end) = step * std::lerp(pricing.kernel_doubt.at(end), pricing.host_doubt.at(end), waiting_for_host);
-  range[1] = std::max(range[1], host * pricing.host_doubt[1]);  // a slower host may become the bound
+    range.at(end) = step * std::lerp(pricing.kernel_range.at(end), pricing.host_range.at(end), waiting_for_host);
+  range[1] = std::max(range[1], host * pricing.host_range[1]);  // a slower host may become the bound
   return range;
 }
 
@@ -52,7 +52,7 @@ void add_range_and_host_work(Result& result, const Trace& trace, const Device& d
   result.step_range = likely_range(without, busy, result.host - result.host_operators, pricing);
   for (std::size_t end = 0; end < result.step_range.size(); ++end)
     result.step_range.at(end) +=
-        step_with_host_operators(trace, priced, doubt_of_host_operators(device).at(end)) - without;
+        step_with_host_operators(trace, priced, host_operator_range_factors(device).at(end)) - without;
 
   constexpr double large_share = 0.2;
   const Seconds added = result.step - without;

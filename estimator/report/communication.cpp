@@ -72,7 +72,7 @@ void add_communication(Result& result, const Trace& trace, const Device& device,
   // A link that the user has timed is known as well as the best known kind.
   for (std::size_t end = 0; end < result.step_range.size(); ++end)
     result.step_range.at(end) +=
-        step_with([&](Link link) { return doubt_of(is_timed(fabric, link) ? Link::nvlink : link).at(end); }) -
+        step_with([&](Link link) { return range_factors_of(is_timed(fabric, link) ? Link::nvlink : link).at(end); }) -
         result.step;
   if (figures.exposed > (result.step - figures.exposed)) result.bound = name_of(Bound::communication);
 
