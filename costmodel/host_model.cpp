@@ -37,18 +37,9 @@ FurtherCost further_cost(const Operator& op, const Kernel& kernel) {
   }
 }
 
-double fitted(const char* part) {
-  return std::exp(calibrated::fitted_coefficients().weight(std::string("host.") + part));
-}
-
 }  // namespace
 
-HostModel calibrated_host(double slowness) {
-  return {.call = guessed_host.call * fitted("call") * slowness,
-          .launch = guessed_host.launch * fitted("launch") * slowness,
-          .further_launch = guessed_host.further_launch * slowness,
-          .module = guessed_host.module * fitted("module") * slowness};
-}
+HostModel calibrated_host(double slowness) { return calibrated::fitted_host(slowness).model; }
 
 // A calibration's loops are bare, so they are held against the first guesses and not against real programs' fit.
 double host_slowness_of(const Device& device) {

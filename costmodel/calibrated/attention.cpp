@@ -12,7 +12,7 @@ KernelModel attention_model(const Chip& chip, const Kernel& kernel, const Flags&
   const bool single = element_bytes(kernel.dtype) > 2;
   const std::string backend(name_of(s.backend));
   const std::string pass = s.backward ? "backward" : "forward";
-  KernelModel model(chip, "attention", backend + "_" + pass, kernel);
+  KernelModel model(chip, Family::attention, backend + "_" + pass, kernel);
   model.compute(kernel, flags);
   model.stream(kernel.traffic.count);
   model.overlap = usual_overlap - 1;  // the softmax stands between the products
@@ -43,25 +43,25 @@ KernelModel attention_model(const Chip& chip, const Kernel& kernel, const Flags&
   const double older_slowness = chip.device.identity.capability.major >= 10 ? 3.5 : 1.6;
 
   model[Term::math]
-      .waste("padding", padding, 0.8)
-      .waste("waves", idle, 0.8)
-      .waste("older_instructions", older_instructions ? older_slowness : 1, 1)
-      .add_by_chip(backend)
-      .add(pass)
-      .add_by_chip("single", single)
-      .add("skips_blocks", 1 - s.computed_share)
-      .curve(pass + "_width", width, {32, 64, 128, 256})
-      .curve(pass + "_keys", keys, {64, 256, 1024, 4096});
+      .waste(cause::padding, padding, 0.8)
+      .waste(cause::waves, idle, 0.8)
+      .waste(cause::older_instructions, older_instructions ? older_slowness : 1, 1)
+      .add_by_chip(cause::variant.in(backend))
+      .add(cause::variant.in(pass))
+      .add_by_chip(cause::single, single)
+      .add(cause::skips_blocks, 1 - s.computed_share)
+      .curve(cause::width.in(pass), width, {32, 64, 128, 256})
+      .curve(cause::keys.in(pass), keys, {64, 256, 1024, 4096});
   model[Term::instructions].base = chip.cycles((scores * score_cycles) + (blocks * block_cycles));
   model[Term::instructions]
-      .waste("waves", idle, 0.8)
-      .waste("bias", s.biased ? 1.5 : 1, 1)
-      .waste("dropout", s.dropout ? 1.8 : 1, 1)
-      .add(backend)
-      .curve("keys", keys, {64, 256, 1024});
+      .waste(cause::waves, idle, 0.8)
+      .waste(cause::bias, s.biased ? 1.5 : 1, 1)
+      .waste(cause::dropout, s.dropout ? 1.8 : 1, 1)
+      .add(cause::variant.in(backend))
+      .curve(cause::keys, keys, {64, 256, 1024});
   model[Term::cache].base =
       chip.through_cache(scores / block * width * 2 * element_bytes(kernel.dtype) * (s.backward ? 2 : 1));
-  model[Term::cache].waste("waves", idle, 0.6);
+  model[Term::cache].waste(cause::waves, idle, 0.6);
   model[Term::latency].base *= 3;  // a longer pipeline than a product's
   return model;
 }

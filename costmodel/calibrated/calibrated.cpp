@@ -22,9 +22,9 @@ KernelCost cost_from(const KernelModel& model, const KernelTime& time) {
 
 // How many times too large or small its extents are, all multiplied.
 double distance_of(const KernelModel& model) {
-  const auto timed = fitted_coefficients().extents.find(model.kind());
+  const auto timed = fitted().extents.find(model.kind());
   double distance = 1;
-  if (timed == fitted_coefficients().extents.end()) return distance;
+  if (timed == fitted().extents.end()) return distance;
   for (const auto& [name, extent] : model.extents) {
     if (const auto span = timed->second.find(name); span != timed->second.end() && extent > 0)
       distance *= std::max({1.0, span->second[0] / extent, extent / span->second[1]});
@@ -41,7 +41,7 @@ class CalibratedModel::Implementation {
   [[nodiscard]] Evidence evidence_for(const KernelModel& model) const {
     const std::string kind = model.kind();
     const auto has_kind = [&kind](const auto& gpu) { return gpu.second.contains(kind); };
-    const auto& timed = fitted_coefficients().timed;
+    const auto& timed = fitted().timed;
     if (std::ranges::none_of(timed, has_kind)) return Evidence::assumed;
     const auto own = timed.find(chip.id);
     return (own != timed.end() && has_kind(*own)) || corrections.covers(model) ? Evidence::measured
@@ -50,7 +50,7 @@ class CalibratedModel::Implementation {
 
   Chip chip;
   Corrections corrections;
-  double library_slowness = host_slowness_of(chip.device) * std::exp(fitted_coefficients().weight("host.library"));
+  double library_slowness = fitted_host(host_slowness_of(chip.device)).library_slowness;
 };
 
 CalibratedModel::CalibratedModel(const Device& device, double load)
@@ -66,14 +66,15 @@ CalibratedCost CalibratedModel::cost(const Operator& op, const Trace& trace) con
   CalibratedCost result;
   result.cost = operator_cost(implementation_->chip, op, trace, [&](const KernelModel& model) {
     const KernelTime time = implementation_->corrections.time_of(model);
-    ExplainedKernel& kernel =
-        result.kernels.emplace_back(ExplainedKernel{.kind = model.family + " (" + model.variant + ")",
-                                                    .launches = model.launches,
-                                                    .time = time.total(),
-                                                    .evidence = implementation_->evidence_for(model),
-                                                    .distance = distance_of(model),
-                                                    .timed_as = model.kind()});
-    for (std::size_t i = 0; i < term_count; ++i) kernel.terms.emplace_back(term_names.at(i), time.terms.at(i));
+    ExplainedKernel& kernel = result.kernels.emplace_back(
+        ExplainedKernel{.kind = std::string(name_of(model.family)) + " (" + model.variant + ")",
+                        .launches = model.launches,
+                        .time = time.total(),
+                        .evidence = implementation_->evidence_for(model),
+                        .distance = distance_of(model),
+                        .timed_as = model.kind()});
+    for (std::size_t i = 0; i < term_count; ++i)
+      kernel.terms.emplace_back(name_of(static_cast<Term>(i)), time.terms.at(i));
     return cost_from(model, time);
   });
   result.cost.host *= implementation_->library_slowness;
@@ -113,10 +114,10 @@ std::string_view name_of(Evidence evidence) {
 std::array<double, 2> range_factors_of(Evidence evidence) {
   if (evidence == Evidence::assumed) return {0.6, 2};
   if (evidence == Evidence::unmodelled) return {0.8, 5};
-  const std::array<double, 2> measured = fitted_coefficients().ranges.at("measured");
+  const std::array<double, 2> measured = fitted().ranges.at("measured");
   if (evidence == Evidence::measured) return measured;
   // Few GPUs can be left out, and their errors lean one way; less evidence must not narrow either end.
-  const std::array<double, 2> inferred = fitted_coefficients().ranges.at("inferred");
+  const std::array<double, 2> inferred = fitted().ranges.at("inferred");
   return {std::min(inferred[0], measured[0]), std::max(inferred[1], measured[1])};
 }
 
@@ -127,6 +128,6 @@ std::array<double, 2> range_factors_of(const ExplainedKernel& kernel) {
   return {low / std::pow(1.05, doublings), high * std::pow(1.15, doublings)};
 }
 
-std::array<double, 2> host_range_factors() { return fitted_coefficients().ranges.at("host"); }
+std::array<double, 2> host_range_factors() { return fitted().ranges.at("host"); }
 
 }  // namespace steptime

@@ -69,6 +69,6 @@ double Chip::miss_rate(double bytes) const {
   return 1 - (best_hit_rate / (1 + (size * size)));
 }
 
-double Chip::power_pressure() const { return std::log(typical_watts_per_sm_ghz * energy * sms * clock / 1e9 / watts); }
+double Chip::power_pressure() const { return typical_watts_per_sm_ghz * energy * sms * clock / 1e9 / watts; }
 
 }  // namespace steptime::calibrated

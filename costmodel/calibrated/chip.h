@@ -13,7 +13,7 @@ struct Chip {
   explicit Chip(const Device& datasheet, double sustained = 0);
 
   const Device& device;
-  std::string id;            // of the table's GPU whose timings vouch for it
+  std::string id;            // of the table's GPU whose timings count as its own
   std::string architecture;  // "sm86": the nearest known one at or below its compute capability
   std::string line;          // "compute" for the chips with HBM and full double precision, else "graphics"
   double sms = 0;
@@ -32,7 +32,7 @@ struct Chip {
   [[nodiscard]] Seconds through_cache(double bytes) const;
   // The share of a kernel's traffic that reaches DRAM, where the kernel before it wrote its inputs.
   [[nodiscard]] double miss_rate(double bytes) const;
-  // The log of the power that its SMs would want at full clock over what the board allows; about 0 on a desktop card.
+  // The power that its SMs would want at full clock over what the board allows; about 1 on a desktop card.
   [[nodiscard]] double power_pressure() const;
 };
 

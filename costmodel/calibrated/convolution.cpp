@@ -36,26 +36,26 @@ KernelModel depthwise_model(const Chip& chip, const Kernel& kernel, const Flags&
   const double cycles_per_tap = !cudnn ? 0.1 : s.filter_width > 7 ? 0.3 : 0.025;
   const double cycles_per_result = cudnn ? 0.15 : 0.8;
   const double cycles = results * (cycles_per_result + (cycles_per_tap * s.taps));
-  KernelModel model = streaming_model(chip, "depthwise", kind + "_" + pass_name(s), kernel, cycles);
+  KernelModel model = streaming_model(chip, Family::depthwise, kind + "_" + pass_name(s), kernel, cycles);
   model.overlap = usual_overlap;
   for (const Term term : {Term::memory, Term::instructions}) {
     model[term]
-        .add_by_chip(kind)
-        .add(kind + "_strided", s.stride > 1)
-        .add(model.variant + "_strided", s.stride > 1)
-        .add(kind + "_odd_channels", std::fmod(s.in_channels, 8) != 0)
-        .add(kind + "_multiplier", s.out_channels > s.in_channels)
-        .curve(kind + "_positions", s.out_positions, {16, 49, 196, 784, 3136});
+        .add_by_chip(cause::variant.in(kind))
+        .add(cause::strided.in(kind), s.stride > 1)
+        .add(cause::strided.in(model.variant), s.stride > 1)
+        .add(cause::odd_channels.in(kind), std::fmod(s.in_channels, 8) != 0)
+        .add(cause::multiplier.in(kind), s.out_channels > s.in_channels)
+        .curve(cause::positions.in(kind), s.out_positions, {16, 49, 196, 784, 3136});
   }
   const bool square = s.taps == s.filter_width * s.filter_width;
   model[Term::instructions]
-      .curve(kind + "_taps", s.taps, {1, 9, 25, 49, 81, 169})
-      .add(model.variant + "_wide", s.taps > 9)
-      .add(model.variant + "_very_wide", s.taps > 25)
-      .add(kind + "_oblong", !square)
-      .add(kind + "_dilated", s.dilated)
-      .add(kind + "_single", element_bytes(kernel.dtype) > 2)
-      .curve(kind + "_channels", s.in_channels, {16, 32, 64, 256});
+      .curve(cause::taps.in(kind), s.taps, {1, 9, 25, 49, 81, 169})
+      .add(cause::wide.in(model.variant), s.taps > 9)
+      .add(cause::very_wide.in(model.variant), s.taps > 25)
+      .add(cause::oblong.in(kind), !square)
+      .add(cause::dilated.in(kind), s.dilated)
+      .add(cause::single.in(kind), element_bytes(kernel.dtype) > 2)
+      .curve(cause::channels.in(kind), s.in_channels, {16, 32, 64, 256});
   return model;
 }
 
@@ -90,8 +90,8 @@ KernelModel product_model(const Chip& chip, const Kernel& kernel, const Flags& f
                            : s.taps == 1 ? "pointwise"
                                          : "spatial";
   const std::string arrangement = kind + (s.channels_last ? "_nhwc" : "_nchw");
-  KernelModel model(chip, grouped ? "grouped" : "convolution", (grouped ? arrangement : kind) + "_" + pass_name(s),
-                    kernel);
+  KernelModel model(chip, grouped ? Family::grouped : Family::convolution,
+                    (grouped ? arrangement : kind) + "_" + pass_name(s), kernel);
   ConvolutionShape run = s;
   if (kind == "packed") run.groups = std::max(1.0, s.in_channels / 32);
   model_tiles(model, kernel, flags, implicit_product(run, vector));
@@ -101,43 +101,47 @@ KernelModel product_model(const Chip& chip, const Kernel& kernel, const Flags& f
   const double in = s.in_channels / s.groups;
   const double out = s.out_channels / s.groups;
   const bool misaligned = !stem && kind != "packed" && (std::fmod(in, vector) != 0 || std::fmod(out, vector) != 0);
-  const std::string unit = on_tensor_cores ? "tensor_" : "vector_";
+  const std::string_view unit = model.unit();
   for (const Term term : {Term::math, Term::memory, Term::instructions}) {
     model[term]
-        .add(unit + kind)
-        .add(unit + arrangement)
-        .add(unit + pass_name(s))
-        .add(unit + pass_name(s) + "_strided", s.stride > 1)
-        .add(unit + kind + "_strided", s.stride > 1)
-        .add("misaligned", misaligned)
-        .add("misaligned_nhwc", misaligned && s.channels_last)
-        .add("odd_channels", misaligned && (std::fmod(in, 2) != 0 || std::fmod(out, 2) != 0));
+        .add(cause::variant.in(unit, kind))
+        .add(cause::variant.in(unit, arrangement))
+        .add(cause::variant.in(unit, pass_name(s)))
+        .add(cause::strided.in(unit, pass_name(s)), s.stride > 1)
+        .add(cause::strided.in(unit, kind), s.stride > 1)
+        .add(cause::misaligned, misaligned)
+        .add(cause::misaligned_nhwc, misaligned && s.channels_last)
+        .add(cause::odd_channels, misaligned && (std::fmod(in, 2) != 0 || std::fmod(out, 2) != 0));
   }
   // Winograd's and FFT's algorithms make fewer products than the direct count, which pays off the tensor cores.
   const bool fewer_products = s.stride == 1 && !s.dilated && !grouped && !stem && s.taps > 1;
   for (const Term term : {Term::math, Term::power}) {
-    model[term].add(unit + "winograd", fewer_products && s.taps == 9).add(unit + "fft", fewer_products && s.taps > 9);
+    model[term]
+        .add(cause::winograd.in(unit), fewer_products && s.taps == 9)
+        .add(cause::fft.in(unit), fewer_products && s.taps > 9);
     if (fewer_products && !on_tensor_cores)
-      model[term].curve("winograd_channels", std::min(in, out), {16, 64, 256, 512});
+      model[term].curve(cause::channels.in("winograd"), std::min(in, out), {16, 64, 256, 512});
   }
   model[Term::math]
-      .add("heuristic_choice", !flags.cudnn_benchmark)
-      .add("dilated", s.dilated)
-      .add("patches", s.stride > 2)
-      .curve(unit + "out_channels", out, {16, 32, 64, 128, 256})
-      .curve(unit + "positions", s.out_positions, {16, 64, 256});
+      .add(cause::heuristic_choice, !flags.cudnn_benchmark)
+      .add(cause::dilated, s.dilated)
+      .add(cause::patches, s.stride > 2)
+      .curve(cause::out_channels.in(unit), out, {16, 32, 64, 128, 256})
+      .curve(cause::positions.in(unit), s.out_positions, {16, 64, 256});
   if (grouped) {
     model[Term::math]
-        .curve(arrangement + "_groups", s.groups, {2, 8, 32})
-        .curve(arrangement + "_width", in, {4, 8, 16, 32, 64, 128})
-        .curve(model.variant + "_width", in, {8, 32, 128})
-        .add(arrangement + "_partial_tile", std::fmod(in, 32) != 0)
-        .add(kind + "_pointwise", s.taps == 1);
+        .curve(cause::groups.in(arrangement), s.groups, {2, 8, 32})
+        .curve(cause::width.in(arrangement), in, {4, 8, 16, 32, 64, 128})
+        .curve(cause::width.in(model.variant), in, {8, 32, 128})
+        .add(cause::partial_tile.in(arrangement), std::fmod(in, 32) != 0)
+        .add(cause::pointwise.in(kind), s.taps == 1);
   }
   // Few channels in make a slow inner loop, however large the filter.
   if (stem)
-    model[Term::math].waste("stem_channels", on_tensor_cores ? 2 : 1, 1).curve("stem_taps", s.taps, {9, 49, 256});
-  model[Term::latency].waste("groups", kind == "separate" ? s.groups : 1, 0.5);
+    model[Term::math]
+        .waste(cause::channels.in(kind), on_tensor_cores ? 2 : 1, 1)
+        .curve(cause::taps.in(kind), s.taps, {9, 49, 256});
+  model[Term::latency].waste(cause::groups, kind == "separate" ? s.groups : 1, 0.5);
   return model;
 }
 
@@ -152,12 +156,12 @@ KernelModel transposes_model(const Chip& chip, const Kernel& convolution, const 
   const double likelihood = !plain ? 1 : aligned ? 0.1 : 0.5;
   constexpr double value_cycles = 0.3;
   const Kernel kernel{KernelClass::copy, convolution.dtype, {}, Bytes{2 * convolution.traffic.count}, 3};
-  KernelModel model = streaming_model(chip, "transposes", kind + "_" + pass_name(s), kernel,
+  KernelModel model = streaming_model(chip, Family::transposes, kind + "_" + pass_name(s), kernel,
                                       (input_values(s) + output_values(s)) * value_cycles);
   for (TermModel& term : model.terms) {
     term.base *= likelihood;
-    term.factors.push_back({"transposes.share." + kind, 1});
-    term.factors.push_back({"transposes.share." + kind + "_" + pass_name(s), 1});
+    term.factors.push_back({{Family::transposes, Term::share, cause::variant.in(kind)}});
+    term.factors.push_back({{Family::transposes, Term::share, cause::variant.in(model.variant)}});
   }
   if (plain) model.launches = aligned ? 1 : 2;
   return model;
@@ -167,7 +171,7 @@ KernelModel transposes_model(const Chip& chip, const Kernel& convolution, const 
 
 std::vector<KernelModel> convolution_models(const Chip& chip, const Kernel& kernel, const Flags& flags) {
   const auto& shape = std::get<ConvolutionShape>(kernel.shape);
-  if (kernel.flops.count == 0) return {streaming_model(chip, "other", "other", kernel, 0)};
+  if (kernel.flops.count == 0) return {streaming_model(chip, Family::other, "other", kernel, 0)};
   std::vector<KernelModel> models;
   const bool on_tensor_cores = !tensor_format(chip.device, kernel, flags).empty();
   if (on_tensor_cores && !shape.channels_last && flags.cudnn_enabled)

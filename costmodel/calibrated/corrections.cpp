@@ -87,7 +87,7 @@ Corrections::Corrections(const Chip& chip) {
       const Chip loaded(chip.device, draw_of(chip, kernel, flags).load_on(chip));  // it ran without a rest
       const KernelModel model = kernel_models(loaded, kernel, flags).back();
       // A format that the GPU emulates says nothing of its own rate.
-      if (model.format == format) found[format] = kernel.flops / rate / evaluate(model, fitted_coefficients()).total();
+      if (model.format == format) found[format] = kernel.flops / rate / fitted_time(model).total();
     }
     return found;
   };
@@ -97,13 +97,13 @@ Corrections::Corrections(const Chip& chip) {
 }
 
 const Corrections::ByFormat& Corrections::rates_for(const KernelModel& model) const {
-  return (model.family == "convolution" || model.family == "grouped") && convolution_.contains(model.format)
+  return (model.family == Family::convolution || model.family == Family::grouped) && convolution_.contains(model.format)
              ? convolution_
              : matmul_;
 }
 
 KernelTime Corrections::time_of(const KernelModel& model) const {
-  KernelTime time = evaluate(model, fitted_coefficients());
+  KernelTime time = fitted_time(model);
   time[Term::memory] *= memory_;
   time[Term::latency] *= latency_;
   const ByFormat& rates = rates_for(model);
@@ -122,9 +122,9 @@ KernelTime Corrections::time_of(const KernelModel& model) const {
 
 bool Corrections::covers(const KernelModel& model) const {
   if (learnt_.contains(model.kind())) return true;
-  if (model.family == "matmul") return matmul_.contains(model.format) && model.subject.empty();
-  if (model.family == "convolution") return convolution_.contains(model.format);
-  return has_memory_ && model.format.empty() && model.family != "depthwise";
+  if (model.family == Family::matmul) return matmul_.contains(model.format) && model.subject.empty();
+  if (model.family == Family::convolution) return convolution_.contains(model.format);
+  return has_memory_ && model.format.empty() && model.family != Family::depthwise;
 }
 
 }  // namespace steptime::calibrated

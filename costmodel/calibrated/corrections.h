@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "costmodel/calibrated/coefficients.h"
+#include "costmodel/calibrated/kernel_time.h"
 
 namespace steptime::calibrated {
 

@@ -9,8 +9,10 @@ namespace steptime::calibrated {
 KernelModel sweep_model(const Chip& chip, const Kernel& kernel, const ConcatenationShape& shape) {
   const double element_cycles = shape.dense ? 0.7 : 1.2;
   KernelModel model =
-      streaming_model(chip, "cat", shape.dense ? "dense" : "strided", kernel, shape.elements * element_cycles);
-  model[Term::instructions].add("channels_last", shape.channels_last).curve("inputs", shape.inputs, {2, 4, 16});
+      streaming_model(chip, Family::cat, shape.dense ? "dense" : "strided", kernel, shape.elements * element_cycles);
+  model[Term::instructions]
+      .add(cause::channels_last, shape.channels_last)
+      .curve(cause::inputs, shape.inputs, {2, 4, 16});
   return model;
 }
 
@@ -26,25 +28,25 @@ KernelModel sweep_model(const Chip& chip, const Kernel& kernel, const Elementwis
   const double offsets = by_offsets ? offset_cycles + (dimension_cycles * shape.dimensions) : 0;
   const double cycles =
       function_cycles.at(static_cast<std::size_t>(shape.function)) + offsets + (shape.casts ? cast_cycles : 0);
-  KernelModel model = streaming_model(chip, "elementwise", path, kernel, shape.elements * cycles);
+  KernelModel model = streaming_model(chip, Family::elementwise, path, kernel, shape.elements * cycles);
   model[Term::instructions]
-      .add_by_chip("by_offsets", by_offsets)
-      .add("narrowing_cast", shape.narrows && !by_offsets)
-      .add("casts_by_offsets", shape.casts && by_offsets)
-      .add("op=" + kernel.function);
+      .add_by_chip(cause::by_offsets, by_offsets)
+      .add(cause::narrowing_cast, shape.narrows && !by_offsets)
+      .add(cause::casts_by_offsets, shape.casts && by_offsets)
+      .add(cause::function.in(kernel.function));
   model[Term::memory]
-      .add("fills", shape.only_fills)
-      .add("in_place", shape.updates)
-      .add_by_chip("narrow_scalar_loads", element_bytes(kernel.dtype) < 4 && (by_offsets || shape.casts))
-      .curve("run_bytes", shape.run_bytes, {4, 16, 64, 256});
+      .add(cause::fills, shape.only_fills)
+      .add(cause::in_place, shape.updates)
+      .add_by_chip(cause::narrow_scalar_loads, element_bytes(kernel.dtype) < 4 && (by_offsets || shape.casts))
+      .curve(cause::run_bytes, shape.run_bytes, {4, 16, 64, 256});
   // A transposing read takes a whole sector from the cache for each element, and the L1 cache saves some.
-  model[Term::cache].waste("sectors", shape.transposes ? sector_bytes / element_bytes(kernel.dtype) : 1, 0.7);
+  model[Term::cache].waste(cause::sectors, shape.transposes ? sector_bytes / element_bytes(kernel.dtype) : 1, 0.7);
   return model;
 }
 
 KernelModel sweep_model(const Chip& chip, const Kernel& kernel, const ListShape& shape) {
   constexpr double element_cycles = 0.25;
-  return streaming_model(chip, "multi_tensor", shape.optimizer ? "optimizer" : "foreach", kernel,
+  return streaming_model(chip, Family::multi_tensor, shape.optimizer ? "optimizer" : "foreach", kernel,
                          kernel.flops.count * element_cycles);
 }
 

@@ -22,31 +22,31 @@ KernelModel sweep_model(const Chip& chip, const Kernel& kernel, const FusedShape
   constexpr double per_row = 32 * 20;    // a warp's shuffles and barriers
   const double instructions = 1 + (per_operation * shape.arithmetic) + functions + indexing + loads +
                               (reduces && shape.along_rows != 0 ? per_row * elements / std::max(row_length, 32.0) : 0);
-  KernelModel model = streaming_model(chip, "fused", variant, kernel, instructions / instructions_per_cycle);
+  KernelModel model = streaming_model(chip, Family::fused, variant, kernel, instructions / instructions_per_cycle);
   if (shape.atomics > 0) model.subject = "with atomics";
   model[Term::instructions]
-      .add("functions", functions / instructions)
-      .add("indexing", indexing / instructions)
-      .add("loads", loads / instructions);
+      .add(cause::functions, functions / instructions)
+      .add(cause::indexing, indexing / instructions)
+      .add(cause::loads, loads / instructions);
 
   // What is read again comes from a cache, and a scattered access takes a whole sector from it.
   const double traffic = std::max(kernel.traffic.count, 1.0);
   const double scattered = std::min(shape.scattered_bytes / traffic, 1.0);
   model[Term::cache]
-      .waste("reloads", 1 + (shape.reloaded_bytes / traffic), 0.5)
-      .waste("sectors", 1 + (shape.wasted_sector_bytes / traffic), 0.7);
+      .waste(cause::reloads, 1 + (shape.reloaded_bytes / traffic), 0.5)
+      .waste(cause::sectors, 1 + (shape.wasted_sector_bytes / traffic), 0.7);
   model[Term::memory]
-      .add("written", shape.written_bytes / traffic)
-      .add("scattered", scattered)
-      .add("scalar", std::min(shape.scalar_accesses / elements, 1.0))
-      .waste("reloads", 1 + (shape.reloaded_bytes / traffic), 0);
+      .add(cause::written, shape.written_bytes / traffic)
+      .add(cause::scattered, scattered)
+      .add(cause::scalar, std::min(shape.scalar_accesses / elements, 1.0))
+      .waste(cause::reloads, 1 + (shape.reloaded_bytes / traffic), 0);
   if (reduces) {
     // A block takes whole rows, so few rows leave SMs idle.
     const double idleness = std::max(1.0, chip.sms * row_length / elements);
     for (const Term term : {Term::memory, Term::instructions})
-      model[term].curve(variant + "_length", row_length, {8, 64, 512, 4096});
-    model[Term::instructions].waste("idle", idleness, 0.7);
-    model[Term::cache].waste("idle", idleness, 0.7);
+      model[term].curve(cause::length.in(variant), row_length, {8, 64, 512, 4096});
+    model[Term::instructions].waste(cause::idle, idleness, 0.7);
+    model[Term::cache].waste(cause::idle, idleness, 0.7);
   }
   return model;
 }

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "costmodel/calibrated/chip.h"
+#include "costmodel/calibrated/coefficients.h"
 #include "steptime/cost.h"
 
 namespace steptime::calibrated {
@@ -22,57 +23,47 @@ constexpr double blocks_to_fill_an_sm = 2;
 // The terms combine as a p-norm with about this p: 1 adds them, and more hides the lesser ones.
 constexpr double usual_overlap = 3;
 
-// The first five overlap; latency is added to them.
-enum class Term : std::uint8_t { math, power, memory, cache, instructions, latency };
-constexpr std::size_t term_count = 6;
-constexpr std::array<std::string_view, term_count> term_names{"math",  "power",        "memory",
-                                                              "cache", "instructions", "latency"};
-
-// Multiplies a term by exp(coefficient * amount). data/coefficient_names.json declares the names.
-struct Factor {
-  std::string name;
-  double amount = 1;
-};
-
-struct TermModel {
-  Seconds base{};
-  std::vector<Factor> factors;
-};
-
-// Adds factors to a term, under names that begin with a family's and the term's: "matmul.math.".
+// Adds factors to one term of a kernel.
 class TermBuilder {
  public:
-  TermBuilder(TermModel& model, Term term, std::string_view family, const Chip& chip)
+  TermBuilder(TermModel& model, Term term, Family family, const Chip& chip)
       : base(model.base), model_(model), term_(term), family_(family), chip_(chip) {}
 
   // The same term, for coefficients that several families share.
-  [[nodiscard]] TermBuilder shared(std::string_view families) const { return {model_, term_, families, chip_}; }
+  [[nodiscard]] TermBuilder shared(Family families) const { return {model_, term_, families, chip_}; }
 
   // A flag is an amount of 0 or 1.
-  TermBuilder& add(std::string_view name, double amount = 1);
+  TermBuilder& add(const Case& of, double amount = 1, Scope scope = Scope::all);
   // Likewise, with further coefficients for the chip's line and architecture.
-  TermBuilder& add_by_chip(std::string_view name, double amount = 1);
+  TermBuilder& add_by_chip(const Case& of, double amount = 1);
   // Straight in log(value) between the knots and flat beyond them, so that it never extrapolates.
-  TermBuilder& curve(std::string_view name, double value, std::initializer_list<double> knots, double amount = 1);
+  TermBuilder& curve(const Case& of, double value, std::initializer_list<int> knots, double amount = 1,
+                     Scope scope = Scope::all);
   // Multiplies by waste^exponent, and lets the fit change the exponent.
-  TermBuilder& waste(std::string_view name, double waste, double exponent);
+  TermBuilder& waste(const Case& of, double waste, double exponent);
 
   Seconds& base;
 
  private:
+  Coefficient& push(const Case& of, double amount, Scope scope);
+
   TermModel& model_;
   Term term_;
-  std::string_view family_;
+  Family family_;
   const Chip& chip_;
 };
 
 struct KernelModel {
   // Kernels of a family share coefficients; a variant has a few more of its own.
-  KernelModel(const Chip& on, std::string_view family_name, std::string_view variant_name, const Kernel& kernel);
+  KernelModel(const Chip& on, Family of_family, std::string_view variant_name, const Kernel& kernel);
 
   TermBuilder operator[](Term term) { return {terms.at(static_cast<std::size_t>(term)), term, family, chip}; }
 
-  // Kernels of one kind are alike enough for the timings of some to vouch for the rest.
+  [[nodiscard]] Coefficient overlap_coefficient() const { return {family, Term::none, cause::overlap}; }
+  // "tensor" or "vector", for the cases of a cause.
+  [[nodiscard]] std::string_view unit() const { return on_tensor_cores ? "tensor" : "vector"; }
+
+  // Kernels of one kind are so alike that timings of some count as evidence for the rest.
   [[nodiscard]] std::string kind() const;
 
   // Sets the memory term. `cold_bytes` of the traffic, such as weights, are never in the cache.
@@ -81,7 +72,7 @@ struct KernelModel {
   void compute(const Kernel& kernel, const Flags& flags);
 
   const Chip& chip;
-  std::string family;
+  Family family;
   std::string variant;
   std::string subject;  // what else sets its kind apart: "backward", "3-D", an operator's name
   std::string format;   // of the arithmetic: "fp32", "fp16"...; empty where there is little
@@ -113,7 +104,7 @@ struct KernelModel {
 [[nodiscard]] KernelModel sweep_model(const Chip& chip, const Kernel& kernel, const FusedShape& shape);
 
 // What those for kernels that mostly move data start from.
-[[nodiscard]] KernelModel streaming_model(const Chip& chip, std::string_view family, std::string_view variant,
+[[nodiscard]] KernelModel streaming_model(const Chip& chip, Family family, std::string_view variant,
                                           const Kernel& kernel, double cycles);
 
 // Sets every term but memory, for the tile and the split of k that a library's heuristic would likely choose.

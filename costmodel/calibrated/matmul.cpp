@@ -29,7 +29,7 @@ ProductShape shape_of(const Kernel& kernel) {
 KernelModel matmul_model(const Chip& chip, const Kernel& kernel, const Flags& flags) {
   const ProductShape shape = shape_of(kernel);
   const bool recurrent = kernel.kind == KernelClass::recurrent && kernel.launches > 1;
-  KernelModel model(chip, "matmul", recurrent ? "recurrent" : shape.batch > 1 ? "batched" : "single", kernel);
+  KernelModel model(chip, Family::matmul, recurrent ? "recurrent" : shape.batch > 1 ? "batched" : "single", kernel);
 
   // Before Ampere, tensor cores had kernels only for rows of whole 16-byte vectors, or so few that none is assumed.
   Kernel run = kernel;
@@ -43,41 +43,41 @@ KernelModel matmul_model(const Chip& chip, const Kernel& kernel, const Flags& fl
   model.stream(kernel.traffic.count, std::min(weight_bytes, kernel.traffic.count));
 
   const bool on_tensor_cores = model.on_tensor_cores;
-  const std::string unit = on_tensor_cores ? "tensor_" : "vector_";
+  const std::string_view unit = model.unit();
   const double halvings = std::log2(16 / std::max(shape.alignment, 1.0));
   if (on_tensor_cores && misaligned) {
     // Narrow loads need more instructions, and Hopper's own tensor instructions cannot take them at all.
     const double narrow_loads = 1 + (halvings * 0.2);
     const double older_kernel = chip.has_asynchronous_tensor_cores ? 1.8 : 1;
-    model[Term::math].waste("narrow_loads", narrow_loads, 1).waste("older_kernel", older_kernel, 1);
+    model[Term::math].waste(cause::narrow_loads, narrow_loads, 1).waste(cause::older_kernel, older_kernel, 1);
     if (shape.alignment < smallest_asynchronous_copy) {
       const double flops_per_cycle = peak_rate(chip.device, run, flags).value / (chip.sms * chip.clock);
       const double starved = flops_per_cycle / odd_rows_flops_per_cycle / (narrow_loads * older_kernel);
-      model[Term::math].waste("odd_rows", std::max(1.0, starved), 1);
+      model[Term::math].waste(cause::odd_rows, std::max(1.0, starved), 1);
       model.subject = "with odd rows";
     }
-    model[Term::cache].waste("narrow_loads", 1 + (halvings * 0.5), 1);
-    model[Term::instructions].waste("narrow_loads", 1 + halvings, 1);
+    model[Term::cache].waste(cause::narrow_loads, 1 + (halvings * 0.5), 1);
+    model[Term::instructions].waste(cause::narrow_loads, 1 + halvings, 1);
   } else {
-    model[Term::math].add("vector_misaligned", misaligned);
+    model[Term::math].add(cause::misaligned.in(unit), misaligned);
   }
   const double narrowest = std::min(shape.m, shape.n);
   model.extents = {{"batch", shape.batch}, {"results", shape.m * shape.n}, {"depth", shape.k}};
   model[Term::math]
-      .add_by_chip(unit + "batched", shape.batch > 1)
-      .add(unit + "lhs_transposed", shape.lhs_transposed)
-      .add_by_chip(unit + "rhs_transposed", shape.rhs_transposed)
-      .curve(unit + "narrowest", narrowest, {1, 8, 32, 128, 512, 2048});
+      .add_by_chip(cause::batched.in(unit), shape.batch > 1)
+      .add(on_tensor_cores ? cause::tensor_lhs_transposed : cause::vector_lhs_transposed, shape.lhs_transposed)
+      .add_by_chip(on_tensor_cores ? cause::tensor_rhs_transposed : cause::vector_rhs_transposed, shape.rhs_transposed)
+      .curve(cause::narrowest.in(unit), narrowest, {1, 8, 32, 128, 512, 2048});
   // Operands too large for the cache are read again by each band of tiles.
   constexpr double usual_tile_side = 128;
   const double band = std::sqrt(chip.sms) * usual_tile_side;
   const double rereads = shape.batch * shape.k * element_bytes(kernel.dtype) * 2 * shape.m * shape.n / band;
   const bool spills = std::min(shape.m, shape.n) * shape.k * element_bytes(kernel.dtype) > chip.cache_bytes / 2;
   model[Term::memory]
-      .waste("rereads", spills ? std::max(1.0, rereads * kernel.launches / kernel.traffic.count) : 1, 0.5)
-      .add("misaligned", halvings)
-      .curve("narrowest", narrowest, {1, 16, 64, 256})
-      .curve("k", shape.k, {16, 64, 256});
+      .waste(cause::rereads, spills ? std::max(1.0, rereads * kernel.launches / kernel.traffic.count) : 1, 0.5)
+      .add(cause::misaligned, halvings)
+      .curve(cause::narrowest, narrowest, {1, 16, 64, 256})
+      .curve(cause::k, shape.k, {16, 64, 256});
   return model;
 }
 

@@ -20,19 +20,24 @@ KernelModel sweep_model(const Chip& chip, const Kernel& kernel, const BatchNormS
   const std::string pass = shape.backward ? "backward" : shape.training ? "training" : "inference";
   const std::string layout = shape.channels_last ? "nhwc" : "nchw";
   const double element_cycles = !shape.training ? 0.5 : shape.channels_last ? 0.6 : 1.0;
-  KernelModel model = streaming_model(chip, "batch_norm", layout + "_" + pass, kernel, shape.elements * element_cycles);
+  KernelModel model =
+      streaming_model(chip, Family::batch_norm, layout + "_" + pass, kernel, shape.elements * element_cycles);
   for (const Term term : {Term::memory, Term::instructions}) {
-    model[term].add(layout).add(layout + "_native", !shape.cudnn).add(layout + "_single", shape.single);
+    model[term]
+        .add(cause::variant.in(layout))
+        .add(cause::native.in(layout), !shape.cudnn)
+        .add(cause::single.in(layout), shape.single);
     if (shape.channels_last) {
-      model[term].curve("channels", shape.channels, {8, 32, 128, 512});
-      model[term].add("odd_channels", std::fmod(shape.channels, 8) != 0);
+      model[term].curve(cause::channels, shape.channels, {8, 32, 128, 512});
+      model[term].add(cause::odd_channels, std::fmod(shape.channels, 8) != 0);
     } else {
-      model[term].curve(shape.training ? "training_positions" : "positions", shape.positions, {16, 49, 196, 784, 3136});
+      model[term].curve(cause::positions.in(shape.training ? "training" : ""), shape.positions,
+                        {16, 49, 196, 784, 3136});
     }
   }
   // In NCHW, training gives each channel to one block.
   if (shape.training && !shape.channels_last)
-    model[Term::instructions].waste("channels", idleness(chip, shape.channels), 0.7);
+    model[Term::instructions].waste(cause::channels, idleness(chip, shape.channels), 0.7);
   return model;
 }
 
@@ -53,24 +58,23 @@ KernelModel sweep_model(const Chip& chip, const Kernel& kernel, const RowShape& 
     return kernel.launches > 1 && !shape.backward ? Method{"row_moments", 0.4, 1500} : Method{"layer_norm", 0.3, 200};
   }();
   const double rows = shape.elements / shape.length;
-  KernelModel model =
-      streaming_model(chip, shape.kind >= softmax ? "softmax" : "row_norm", name + (shape.backward ? "_backward" : ""),
-                      kernel, (shape.elements * element_cycles) + (rows * row_cycles));
+  KernelModel model = streaming_model(
+      chip, shape.kind == softmax || shape.kind == outer_softmax ? Family::softmax : Family::row_norm,
+      name + (shape.backward ? "_backward" : ""), kernel, (shape.elements * element_cycles) + (rows * row_cycles));
   model.overlap = usual_overlap;
   model.extents = {{"length", shape.length}};
   model[Term::instructions]
-      .waste("rows", shape.kind == outer_softmax ? 1 : idleness(chip, rows), 0.6)
-      .add(name + "_narrow", shape.narrow)
-
-      .curve(name + "_length", shape.length, {16, 64, 256, 1024, 4096, 16384});
+      .waste(cause::rows, shape.kind == outer_softmax ? 1 : idleness(chip, rows), 0.6)
+      .add(cause::narrow.in(name), shape.narrow)
+      .curve(cause::length.in(name), shape.length, {16, 64, 256, 1024, 4096, 16384});
   // A norm's forward kernel reads its row twice, and the rows of an SM's 16 blocks must share its L1 cache meanwhile.
   constexpr double longest_kept_row = 8192;  // bytes
   const bool rereads = shape.kind == layer_norm && !shape.backward && kernel.launches == 1 &&
                        shape.length * (shape.narrow ? 2 : 4) > longest_kept_row;
   model[Term::memory]
-      .waste("second_read", rereads ? 1.5 : 1, 1)
-      .add("narrow", shape.narrow)
-      .curve(name + "_length", shape.length, {256, 1024, 4096, 16384, 65536});
+      .waste(cause::second_read, rereads ? 1.5 : 1, 1)
+      .add(cause::narrow, shape.narrow)
+      .curve(cause::length.in(name), shape.length, {256, 1024, 4096, 16384, 65536});
   return model;
 }
 
@@ -78,13 +82,13 @@ KernelModel sweep_model(const Chip& chip, const Kernel& kernel, const ReductionS
   const double elements = std::max(1.0, kernel.flops.count);
   const double element_cycles = shape.scan || shape.moments ? 0.8 : 0.2;
   const std::string kind = shape.scan ? "scan" : shape.along_rows ? "rows" : "columns";
-  KernelModel model = streaming_model(chip, "reduction", kind, kernel, elements * element_cycles);
+  KernelModel model = streaming_model(chip, Family::reduction, kind, kernel, elements * element_cycles);
   for (const Term term : {Term::memory, Term::instructions}) {
     model[term]
-        .curve(kind + "_length", elements / shape.results, {8, 64, 512, 4096})
-        .add(kind + "_narrow", element_bytes(kernel.dtype) < 4);
+        .curve(cause::length.in(kind), elements / shape.results, {8, 64, 512, 4096})
+        .add(cause::narrow.in(kind), element_bytes(kernel.dtype) < 4);
   }
-  model[Term::instructions].add("op=" + kernel.function);
+  model[Term::instructions].add(cause::function.in(kernel.function));
   model[Term::latency].base *= 2;  // the blocks' partial results are combined afterwards
   return model;
 }
@@ -94,11 +98,13 @@ KernelModel sweep_model(const Chip& chip, const Kernel& kernel, const PoolingSha
   const double cycles = shape.results * (shape.backward ? gradient_cycles : 1 + (tap_cycles * shape.window));
   const std::string layout = shape.channels_last ? "nhwc" : "nchw";
   KernelModel model =
-      streaming_model(chip, "pooling", layout + (shape.backward ? "_backward" : "_forward"), kernel, cycles);
+      streaming_model(chip, Family::pooling, layout + (shape.backward ? "_backward" : "_forward"), kernel, cycles);
   model.subject = kernel.function;
   model.extents = {{"window", shape.window}};
-  Seconds& instructions =
-      model[Term::instructions].add("op=" + kernel.function).add("op=" + kernel.function + "_" + layout).base;
+  Seconds& instructions = model[Term::instructions]
+                              .add(cause::function.in(kernel.function))
+                              .add(cause::function.in(kernel.function, layout))
+                              .base;
   instructions = std::max(instructions, Seconds{shape.serial_planes * cycles_to_reach_memory / chip.clock});
   return model;
 }

@@ -75,30 +75,36 @@ void model_tiles(KernelModel& model, const Kernel& kernel, const Flags& flags, c
   const double padding = std::max(1.0, t.tiles * t.flops * kernel.launches / kernel.flops.count);
   const double idle = t.waves * chip.sms / t.tiles;
   const double tiles = t.tiles * kernel.launches;
-  const std::string unit = on_tensor_cores ? "tensor_" : "vector_";
+  const std::string_view unit = model.unit();
 
   model[Term::cache].base = chip.through_cache(tiles * t.loaded_bytes);
   model[Term::instructions].base = chip.cycles(tiles * t.overhead_cycles) / blocks_to_fill_an_sm;
   model[Term::latency].base *= 2;  // a pipeline to fill and drain
   // Convolutions have few timings of their own, so they take these coefficients from the matrix products.
-  const auto product = [&model](Term term) { return model[term].shared("product"); };
+  const auto product = [&model](Term term) { return model[term].shared(Family::product); };
   product(Term::math)
-      .add_by_chip(unit + "all")
-      .waste(unit + "padding", padding, 0.8)
-      .waste(unit + "waves", idle, 0.8)
-      .curve(unit + "tile", t.rows * t.columns, {1024, 4096, 8192, 16384})
-      .curve(unit + "k", shape.k / t.splits, {32, 128, 512, 2048, 8192})
-      .add(unit + "split", t.splits > 1);
-  product(Term::power).waste("padding", padding, 0.5).curve("k", shape.k, {128, 1024, 8192});
+      .add_by_chip(cause::all.in(unit))
+      .waste(cause::padding.in(unit), padding, 0.8)
+      .waste(cause::waves.in(unit), idle, 0.8)
+      .curve(cause::tile.in(unit), t.rows * t.columns, {1024, 4096, 8192, 16384})
+      .curve(cause::k.in(unit), shape.k / t.splits, {32, 128, 512, 2048, 8192})
+      .add(cause::split.in(unit), t.splits > 1);
+  product(Term::power).waste(cause::padding, padding, 0.5).curve(cause::k, shape.k, {128, 1024, 8192});
   // Clusters of blocks load a tile once for several SMs.
   const bool multicasts = on_tensor_cores && chip.has_asynchronous_tensor_cores;
-  product(Term::cache).waste("waves", idle, 0.6).waste("multicast", multicasts ? 0.6 : 1, 1).add_by_chip(unit + "all");
+  product(Term::cache)
+      .waste(cause::waves, idle, 0.6)
+      .waste(cause::multicast, multicasts ? 0.6 : 1, 1)
+      .add_by_chip(cause::all.in(unit));
   product(Term::instructions)
-      .waste("waves", idle, 0.8)
-      .add_by_chip(unit + "all")
-      .curve("tile", t.rows * t.columns, {1024, 4096, 16384});
-  product(Term::latency).add("split", t.splits > 1).add_by_chip(unit + "all").curve("steps", t.steps, {1, 8, 64});
-  product(Term::memory).curve("tiles_per_10_sms", 10 * t.tiles / chip.sms, {2, 10, 40});
+      .waste(cause::waves, idle, 0.8)
+      .add_by_chip(cause::all.in(unit))
+      .curve(cause::tile, t.rows * t.columns, {1024, 4096, 16384});
+  product(Term::latency)
+      .add(cause::split, t.splits > 1)
+      .add_by_chip(cause::all.in(unit))
+      .curve(cause::steps, t.steps, {1, 8, 64});
+  product(Term::memory).curve(cause::tiles_per_10_sms, 10 * t.tiles / chip.sms, {2, 10, 40});
 }
 
 }  // namespace steptime::calibrated

@@ -3,50 +3,33 @@
 #include <cmath>
 #include <numeric>
 
-#include "costmodel/calibrated/coefficients.h"
 #include "costmodel/links/collective_model.h"
 #include "steptime/host_model.h"
 
 namespace steptime {
 namespace {
 
-struct LinkTime {
-  Seconds total{};
-  Seconds transfer{};  // the part of it that the bytes take
-};
-
-Seconds fitted_time(const calibrated::TermModel& term) {
-  double exponent = 0;
-  for (const auto& [name, amount] : term.factors) exponent += calibrated::fitted_coefficients().weight(name) * amount;
-  return term.base * std::exp(exponent);
-}
+using calibrated::LinkTime;
 
 LinkTime rated_time(const Fabric& fabric, const Collective& collective) {
-  const calibrated::CollectiveModel local = calibrated::collective_model(fabric, collective);
+  const calibrated::Algorithm local = calibrated::local_algorithm(fabric, collective);
   Seconds latency = local.latency.base;
   Seconds transfer = local.wire.base * calibrated::link_efficiency;
   if (link_of(fabric, collective) == Link::network) {
-    latency = calibrated::network_models(fabric, collective).back().terms.latency.base / 2;  // its quickest protocol
+    latency = calibrated::network_algorithms(fabric, collective).back().latency.base / 2;  // its quickest protocol
     transfer = std::max(transfer, calibrated::least_network_time(fabric, collective));
   }
   return {.total = latency + transfer, .transfer = transfer};
 }
 
 LinkTime fitted_time(const Fabric& fabric, const Collective& collective) {
-  const calibrated::CollectiveModel local = calibrated::collective_model(fabric, collective);
-  if (link_of(fabric, collective) != Link::network) {
-    const Seconds transfer = fitted_time(local.ramp) + fitted_time(local.wire);
-    return {.total = fitted_time(local.latency) + transfer, .transfer = transfer};
+  const calibrated::CollectiveModel model = calibrated::collective_model(fabric, collective);
+  std::vector<double> exponents;
+  for (const calibrated::Algorithm& algorithm : model.algorithms) {
+    for (const calibrated::TermModel* term : algorithm.terms())
+      exponents.push_back(calibrated::fitted().exponent(*term));
   }
-  const Seconds floor = std::max(local.wire.base, calibrated::least_network_time(fabric, collective));
-  LinkTime best{.total = Seconds::max()};
-  for (const auto& [terms, overlap] : calibrated::network_models(fabric, collective)) {
-    const Seconds wire = std::max(fitted_time(terms.wire), floor);
-    const Seconds hops = fitted_time(terms.latency) + fitted_time(terms.ramp);
-    const Seconds total = hops * std::pow(1 + std::pow(wire / hops, overlap), 1 / overlap);
-    if (total < best.total) best = {.total = total, .transfer = std::min(wire, total)};
-  }
-  return best;
+  return link_time(model, exponents);
 }
 
 Collective collective_in(const LinkTimings& timings, double bytes) {
@@ -126,8 +109,7 @@ OperatorCost collective_cost(const Fabric& fabric, const Collective& collective,
 
 // PCIe's are a judgement: one public host is twenty times slower than another.
 std::array<double, 2> range_factors_of(Link link) {
-  return link == Link::pcie ? std::array{0.7, 4.0}
-                            : calibrated::fitted_coefficients().ranges.find(name_of(link))->second;
+  return link == Link::pcie ? std::array{0.7, 4.0} : calibrated::fitted().ranges.find(name_of(link))->second;
 }
 
 }  // namespace steptime

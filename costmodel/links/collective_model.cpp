@@ -49,12 +49,12 @@ Islands islands_of(const Fabric& fabric, const Collective& collective) {
   return islands;
 }
 
-CollectiveModel collective_model(const Fabric& fabric, const Collective& collective) {
+Algorithm local_algorithm(const Fabric& fabric, const Collective& collective) {
   const Islands islands = islands_of(fabric, collective);
   const Link link = link_of(fabric, islands.local) == Link::nvlink ? Link::nvlink : Link::pcie;
   const auto members = static_cast<double>(collective.ranks.size());
   const auto local = static_cast<double>(islands.local.ranks.size());
-  CollectiveModel model;
+  Algorithm model;
   // SMs move the data, so all but the time on the wire goes by their clock.
   const double slowness = fabric.clock_mhz > 0 ? reference_mhz / fabric.clock_mhz : 1;
   model.latency.base = (local_start + (local_hop * hops_of(collective.kind, local))) * slowness;
@@ -68,27 +68,55 @@ CollectiveModel collective_model(const Fabric& fabric, const Collective& collect
   // NCCL changes protocol with the size, on any link. Each knot is four times the last, and counts until the next.
   for (int knot = -3; knot <= 2; ++knot) {
     const double nearness = 1 - std::abs(std::clamp(length / std::log(4), -3.0, 2.0) - knot);
-    if (nearness > 0) model.ramp.factors.push_back({fmt::format("links.ramp.size{:+}", knot), nearness});
+    const Case size = cause::size.in(fmt::format("{:.0f}kB", reference_bytes * std::pow(4, knot) / 1e3));
+    if (nearness > 0) model.ramp.factors.push_back({{Family::links, Term::ramp, size}, nearness});
   }
 
   const double doublings = std::log2(std::clamp(local, 2.0, 8.0)) - 2;  // the timings cover 2 to 8 GPUs
-  for (const auto& [term, name] :
-       {std::pair(&model.latency, "latency"), {&model.ramp, "ramp"}, {&model.wire, "wire"}}) {
-    const auto add = [&, term = term, name = name](std::string_view factor_name, double amount = 1) {
-      term->factors.push_back({fmt::format("{}.{}.{}", name_of(link), name, factor_name), amount});
+  const Family family = link == Link::nvlink ? Family::nvlink : Family::pcie;
+  const std::string generation = std::to_string(fabric.capability.major);
+  // From Hopper on, the switch itself can add.
+  const bool adds_in_switch =
+      link == Link::nvlink && collective.kind == Kind::all_reduce && local > 4 && fabric.capability.major >= 9;
+  const auto add_factors = [&](TermModel& to, Term term) {
+    const auto add = [&](const Case& of, double amount, Scope scope = Scope::all) {
+      to.factors.push_back({{.family = family, .term = term, .of = of, .scope = scope, .chips = generation}, amount});
     };
-    add("all");
-    add("members", doublings);
-    add("pair", local == 2);
-    add(name_of(collective.kind));
-    if (collective.kind != Kind::send_receive) add(fmt::format("{}_members", name_of(collective.kind)), doublings);
-    add(fmt::format("all@sm{}", fabric.capability.major));
-    add(fmt::format("members@sm{}", fabric.capability.major), doublings);
-    // From Hopper on, the switch itself can add.
-    add("in_switch",
-        link == Link::nvlink && collective.kind == Kind::all_reduce && local > 4 && fabric.capability.major >= 9);
-  }
+    add(cause::all, 1);
+    add(cause::members, doublings);
+    add(cause::pair, local == 2);
+    add(cause::variant.in(name_of(collective.kind)), 1);
+    if (collective.kind != Kind::send_receive) add(cause::members.in(name_of(collective.kind)), doublings);
+    add(cause::all, 1, Scope::generation);
+    add(cause::members, doublings, Scope::generation);
+    add(cause::in_switch, adds_in_switch);
+  };
+  add_factors(model.latency, Term::latency);
+  add_factors(model.ramp, Term::ramp);
+  add_factors(model.wire, Term::wire);
   return model;
+}
+
+CollectiveModel collective_model(const Fabric& fabric, const Collective& collective) {
+  const Algorithm local = local_algorithm(fabric, collective);
+  if (link_of(fabric, collective) != Link::network) return {.algorithms = {local}};
+  return {.algorithms = network_algorithms(fabric, collective),
+          .crosses_nodes = true,
+          .least_wire = std::max(local.wire.base, least_network_time(fabric, collective))};
+}
+
+LinkTime link_time(const CollectiveModel& model, std::span<const double> exponents) {
+  LinkTime best{.total = Seconds::max()};
+  for (const Algorithm& algorithm : model.algorithms) {
+    const Seconds ramp = algorithm.ramp.base * std::exp(exponents[1]);
+    const Seconds hops = (algorithm.latency.base * std::exp(exponents[0])) + ramp;
+    const Seconds wire = std::max(algorithm.wire.base * std::exp(exponents[2]), model.least_wire);
+    const Seconds total = hops * std::pow(1 + std::pow(wire / hops, algorithm.overlap), 1 / algorithm.overlap);
+    if (total < best.total)
+      best = {.total = total, .transfer = std::min(model.crosses_nodes ? wire : ramp + wire, total)};
+    exponents = exponents.subspan(algorithm.terms().size());
+  }
+  return best;
 }
 
 }  // namespace steptime::calibrated

@@ -1,7 +1,5 @@
 // Collectives between nodes. The forms and the first guesses follow NCCL's tuning (src/graph/tuning.cc); the fit
 // corrects the guesses.
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -22,25 +20,26 @@ Seconds time_to_leave(const Fabric& fabric, const Collective& collective, const 
   return Seconds{collective.bytes.count / (local * fabric.network.value / fabric.gpus_per_node)};
 }
 
-NetworkModel algorithm(std::string_view name, Seconds latency, Seconds wire, const Fabric& fabric, double islands) {
-  NetworkModel model{.overlap = name == "tree" ? added : hidden};
-  CollectiveModel& terms = model.terms;
-  terms.latency.base = latency;
-  terms.wire.base = wire / network_efficiency;
+Algorithm algorithm(std::string_view name, Seconds latency, Seconds wire, const Fabric& fabric, double islands) {
+  Algorithm model{.overlap = name == "tree" ? added : hidden};
+  model.latency.base = latency;
+  model.wire.base = wire / network_efficiency;
   // Larger chunks, and slower protocols to carry them, make each hop longer up to a point.
-  terms.ramp.base = latency * 0.5 * std::sqrt(std::min(terms.wire.base / latency, 3.0));
+  model.ramp.base = latency * 0.5 * std::sqrt(std::min(model.wire.base / latency, 3.0));
   const double doublings = std::log2(std::clamp(islands, 2.0, 256.0)) - 3;
-  for (const auto& [term, term_name] :
-       {std::pair(&terms.latency, "latency"), {&terms.ramp, "ramp"}, {&terms.wire, "wire"}}) {
-    const auto add = [term = term, term_name = term_name](std::string_view factor, double amount = 1) {
-      term->factors.push_back({fmt::format("network.{}.{}", term_name, factor), amount});
+  const auto add_factors = [&](TermModel& to, Term term) {
+    const auto add = [&](const Case& of, double amount) {
+      to.factors.push_back({{Family::network, term, of}, amount});
     };
-    add("all");
-    add(name);
-    if (term != &terms.wire || name == "tree") add(fmt::format("{}_nodes", name), doublings);
-    if (term != &terms.wire || name == "all_to_all") add("libfabric", fabric.uses_libfabric);
-    if (term == &terms.wire) add("before_hopper", fabric.capability.major < 9);
-  }
+    add(cause::all, 1);
+    add(cause::variant.in(name), 1);
+    if (term != Term::wire || name == "tree") add(cause::nodes.in(name), doublings);
+    if (term != Term::wire || name == "all_to_all") add(cause::libfabric, fabric.uses_libfabric);
+    if (term == Term::wire) add(cause::before_hopper, fabric.capability.major < 9);
+  };
+  add_factors(model.latency, Term::latency);
+  add_factors(model.ramp, Term::ramp);
+  add_factors(model.wire, Term::wire);
   return model;
 }
 
@@ -56,7 +55,7 @@ Seconds least_network_time(const Fabric& fabric, const Collective& collective) {
   return time_to_leave(fabric, collective, islands) * leaving;
 }
 
-std::vector<NetworkModel> network_models(const Fabric& fabric, const Collective& collective) {
+std::vector<Algorithm> network_algorithms(const Fabric& fabric, const Collective& collective) {
   const Islands islands = islands_of(fabric, collective);
   const auto members = static_cast<double>(collective.ranks.size());
   const double nodes = islands.count;
@@ -69,8 +68,8 @@ std::vector<NetworkModel> network_models(const Fabric& fabric, const Collective&
   const Seconds once = time_to_leave(fabric, collective, islands);
   // libfabric's plug-in lacks the LL128 protocol, on which a ring's quick hops rest.
   const Seconds lap = ((network_hop * (nodes - 1)) + (ring_hop * (members - nodes))) * (fabric.uses_libfabric ? 2 : 1);
-  std::vector<NetworkModel> models{algorithm("ring", network_start + (lap * (goes_twice ? 2 : 1)),
-                                             once * collective.traffic_factor(), fabric, nodes)};
+  std::vector<Algorithm> models{algorithm("ring", network_start + (lap * (goes_twice ? 2 : 1)),
+                                          once * collective.traffic_factor(), fabric, nodes)};
   if (!goes_twice) return models;
   const double chain = std::min(static_cast<double>(islands.local.ranks.size()), 8.0) - 1;  // a rack's switch adds
   const Seconds climb = (tree_hop * chain) + (network_hop * std::log2(nodes));

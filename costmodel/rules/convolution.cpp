@@ -7,7 +7,8 @@
 namespace steptime::rules {
 namespace {
 
-// Whether the strides say so beyond doubt. A 1 x 1 filter's can, since PyTorch keeps them on dimensions of one.
+// Whether the strides fit no other layout. Even a 1 x 1 filter's can tell, since PyTorch keeps them on dimensions of
+// one.
 bool surely_channels_last(const TensorMeta& tensor) {
   return tensor.dim() > 3 && tensor.sizes[1] > 1 && tensor.strides[1] == 1 && tensor.strides.back() >= tensor.sizes[1];
 }

@@ -43,10 +43,20 @@ TEST(SweepShapes, ComeFromTheWorkRules) {
       shape_of<ElementwiseShape>(Op("add").with("self", table).with("other", tensor({64})).gives(table)).broadcasts);
 }
 
-TEST(Coefficients, AnUndeclaredNameIsAnError) {
-  const calibrated::Coefficients& fitted = calibrated::fitted_coefficients();
-  EXPECT_EQ(fitted.weight("any.memory.all@gpu=an-invented-one"), 0);
-  EXPECT_THROW(std::ignore = fitted.weight("any.memroy.all"), std::logic_error);
+TEST(Coefficients, AreNamedAsInTheShippedFileAndHavePriors) {
+  using namespace calibrated;
+  const Coefficient piece{.family = Family::any,
+                          .term = Term::memory,
+                          .of = cause::percent_of_cache,
+                          .knot = 50,
+                          .scope = Scope::line,
+                          .chips = "compute"};
+  const Coefficient exponent{
+      .family = Family::product, .term = Term::math, .of = cause::padding.in("tensor"), .is_exponent = true};
+  EXPECT_EQ(piece.name(), "any.memory.percent_of_cache<50@line=compute");
+  EXPECT_EQ(exponent.name(), "product.math.tensor_padding^");
+  EXPECT_EQ(prior_of(piece).highest, 0);  // a larger cache makes nothing slower
+  EXPECT_DOUBLE_EQ(prior_of(exponent).spread, 0.1);
 }
 
 }  // namespace

@@ -3,22 +3,22 @@
 import json
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
 import steptime
 import torch
-from scipy import sparse
 from support import ROOT, SAMPLES, command
 
 sys.path.insert(0, str(ROOT / "tools"))
 from accuracy import dataset, share_of
-from accuracy.collectives import Collectives
+from accuracy.collectives import WithinNodes
 from accuracy.fit import Problem
+from accuracy.importers import traces
 from accuracy.importers.operators import import_collectives, import_operators
 from accuracy.importers.steps import read_steps
 from accuracy.importers.traces import trace_path, trace_steps
-from accuracy.kernels import SLOTS, TERMS, Kernels
 
 # Rows, and the most mean error: about a point above today's.
 # The fit saw these rows, so this guards against getting worse and is no score.
@@ -54,8 +54,7 @@ def shipped():
     subprocess.run(
         ["cmake", "--build", ROOT / "build", "--target", "steptime_fitting"], check=True, capture_output=True
     )
-    weights = json.loads((ROOT / "data" / "coefficients.json").read_text())["weights"]
-    return lambda names: np.array([weights.get(name, 0) for name in names])
+    return json.loads((ROOT / "data" / "coefficients.json").read_text())["weights"]
 
 
 def measured_sample(path, step_ms):
@@ -64,19 +63,18 @@ def measured_sample(path, step_ms):
     return path
 
 
-def test_the_fit_and_the_product_give_one_time(shipped, tmp_path):
+def test_the_fit_and_estimates_give_one_time(shipped, tmp_path):
     trace = steptime.Trace.load(measured_sample(tmp_path / "step.json", 2.5))
     assert trace.to_dict()["measured"][0]["step_ms"] == 2.5
     data = dataset.load([tmp_path / "step.json", SAMPLES / "report-v1.json"])
     assert [(m.suite, m.gpu, m.seconds) for m in data.measurements] == [("own steps", "a100-sxm-80gb", 0.0025)]
-    times, _ = data.kernels.evaluate(shipped(data.names))
+    weights = data.kernels.weights_from(shipped)
+    times = data.kernels.times(weights)
     explained = json.loads(command("explain", SAMPLES / "trace-v1.json", "--json", "-").stdout)["operators"]
     product = {k["ms"] for op in explained for k in op["kernels"] if not k["kind"].startswith("transfer")}
     assert np.unique(np.round(times * 1e3, 10)) == pytest.approx(np.unique(np.round(list(product), 10)))
     step_ms = steptime.estimate(trace).to_dict()["results"][0]["step_ms"]
-    assert data.binding.step_times(np.array([0]), times, data.host_of(shipped(data.names)))[0] * 1e3 == pytest.approx(
-        step_ms
-    )
+    assert data.binding.step_times(np.array([0]), times, data.host_of(weights))[0] * 1e3 == pytest.approx(step_ms)
 
 
 def test_the_fit_learns_from_a_file_of_timings(shipped):
@@ -87,21 +85,31 @@ def test_the_fit_learns_from_a_file_of_timings(shipped):
     def error(weights):
         return np.abs(np.log(problem.predict(weights, every) / problem.measured)).mean()
 
-    assert error(problem.fit(every)) < error(np.zeros(len(data.names))) / 2
+    assert error(problem.fit(every)) < error(np.zeros(len(data.kernels.columns))) / 2
 
 
-def test_public_timings_are_imported_as_steptime_writes_them(reference, shipped, tmp_path):
+# The most median error of each kind of timed kernel: under a point above today's. It is a guard too, and no score.
+KERNELS = {"gemm": 0.14, "conv": 0.26, "attention": 0.145, "membound": 0.31, "rnn": 0.365}
+
+
+def test_public_timings_of_kernels_get_no_worse(reference, shipped, tmp_path):
     import_operators(reference / "measurements", tmp_path)
-    data = dataset.load(sorted(tmp_path.glob("*.jsonl"))[::8])
+    data = dataset.load(sorted(tmp_path.glob("*.jsonl")))
     problem = Problem(data)
-    predicted = problem.predict(shipped(data.names), np.ones(len(data.measurements), bool))
-    assert len(predicted) > 1000 and np.median(np.abs(predicted / problem.measured - 1)) < 0.25
+    predicted = problem.predict(data.kernels.weights_from(shipped), np.ones(len(data.measurements), bool))
+    errors = np.abs(predicted / problem.measured - 1)
+    # In shorter kernels, much of the time is the source's way of timing, whose coefficients do not ship.
+    is_long = problem.measured > 50e-6
+    for suite, most in KERNELS.items():
+        chosen = is_long & (data.column("suite") == suite)
+        assert chosen.sum() > 50, suite
+        assert np.median(errors[chosen]) <= most, suite
 
 
-def test_the_fit_and_the_product_give_a_collective_one_time(reference, shipped, tmp_path):
+def test_the_fit_and_estimates_give_a_collective_one_time(reference, shipped, tmp_path):
     import_collectives(reference / "measurements", tmp_path)
-    links = Collectives(tmp_path.iterdir())
-    predicted = links.predict(shipped(links.names))
+    links = WithinNodes(tmp_path.iterdir())
+    predicted = links.formulas.times(links.formulas.weights_from(shipped))
     wanted = {"gpu": "h100-sxm-80gb", "op": "nccl::all_reduce", "n_gpus": "8", "bytes": str(2.0**25)}
     index = next(index for index, row in enumerate(links.rows) if wanted.items() <= row.items())
     with steptime.VirtualGpu("h100", 8) as gpu:
@@ -109,36 +117,45 @@ def test_the_fit_and_the_product_give_a_collective_one_time(reference, shipped, 
         values = torch.empty(2**23, device="cuda")
         (result,) = steptime.estimate(gpu.trace(lambda: torch.distributed.all_reduce(values))).to_dict()["results"]
     assert result["communication"]["total_ms"] == pytest.approx(predicted[index] * 1e3)
-    scored = (links.column("bytes").astype(float) >= 1e6) & (links.column("link") == "nvswitch")
+    scored = links.scored & (links.column("link") == "nvswitch")
     assert np.abs(predicted / links.measured - 1)[scored].mean() < 0.135  # as above, a guard and no score
 
 
-def invented_kernels(random, count, coefficients):
-    factors = sparse.random_array((count * SLOTS, coefficients), density=0.3, rng=random, format="csr")
-    return Kernels(random.uniform(0.2, 1, (count, len(TERMS))), np.full(count, 3.0), factors, [], [], [])
+@pytest.fixture
+def sample_kernels(shipped, tmp_path):
+    return dataset.load([measured_sample(tmp_path / "step.json", 2.5)]).kernels
 
 
-def test_the_derivatives_match_differences():
-    random = np.random.default_rng(0)
-    kernels, weights = invented_kernels(random, 20, 6), random.normal(0, 0.2, 6)
-    times, derivatives = kernels.evaluate(weights)
-    differences = np.column_stack([(kernels.evaluate(weights + step)[0] - times) / 1e-6 for step in 1e-6 * np.eye(6)])
-    assert kernels.jacobian(derivatives).toarray() == pytest.approx(differences, abs=0.03)
+def test_the_derivatives_predict_a_small_change(sample_kernels):
+    random, count = np.random.default_rng(0), len(sample_kernels.columns)
+    weights, change = random.normal(0, 0.1, count), random.normal(0, 1e-4, count)
+    before, after = sample_kernels.times(weights), sample_kernels.times(weights + change)
+    assert sample_kernels.jacobian(weights) @ change / before == pytest.approx(after / before - 1, abs=5e-6)
 
 
-def test_the_fit_recovers_known_coefficients_and_ignores_what_is_left_out():
-    class NoSteps:
-        def step_times(self, cases, times, host):
-            return np.zeros(len(cases))
+def test_the_fit_reaches_known_times_within_its_bounds_and_ignores_what_is_left_out(shipped):
+    data = dataset.load([SAMPLES / "benchmarks-v2.jsonl"])
+    spread, lowest, highest = data.kernels.priors.T
+    truth = np.clip(np.random.default_rng(1).normal(0, spread), lowest, highest)
+    problem, chosen = Problem(data), np.array([True, True, False])
+    known = problem.predict(truth, chosen)
+    problem.measured, problem.importance = known * [1, 1, 50], np.full(3, 100.0)
+    weights = problem.fit(chosen)
+    assert problem.predict(weights, chosen)[:2] == pytest.approx(known[:2], rel=0.002)
+    assert problem.predict(weights, chosen)[2] < 3 * known[2]
+    assert np.all((lowest <= weights) & (weights <= highest))
 
-    random = np.random.default_rng(1)
-    kernels, truth = invented_kernels(random, 400, 5), random.normal(0, 0.3, 5)
-    seconds = kernels.evaluate(truth)[0]
-    seconds[300:] *= 50
-    measurements = [dataset.Measurement("gemm", "", "", "", time, str(i)) for i, time in enumerate(seconds)]
-    counts, names = sparse.eye_array(400, format="csr"), list("abcde")
-    data = dataset.Dataset(measurements, counts, np.zeros(400), kernels, names, NoSteps())
-    assert Problem(data).fit(np.arange(400) < 300) == pytest.approx(truth, abs=0.02)
+
+def test_a_changed_tracer_does_not_get_old_traces(tmp_path, monkeypatch):
+    source = tmp_path / "tracer" / "recording" / "recorder.cpp"
+    source.parent.mkdir(parents=True)
+    monkeypatch.setattr(traces, "ROOT", tmp_path)
+    monkeypatch.setattr(traces, "tracer_version", traces.tracer_version.__wrapped__)  # without its cache
+    paths = []
+    for text in "one", "two", "one":
+        source.write_text(text)
+        paths.append(trace_path(tmp_path, types.SimpleNamespace(trace_key="step")))
+    assert paths[0] == paths[2] != paths[1]
 
 
 def test_explain_shows_the_largest_operators_first_with_their_terms():

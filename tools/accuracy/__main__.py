@@ -12,29 +12,33 @@ import numpy as np
 from steptime import InputError
 
 from . import dataset, scores
-from .collectives import Collectives
+from .collectives import BetweenNodes, WithinNodes
 from .fit import Problem
+from .formulas import Floats
 from .importers import imported
-from .kernels import Floats
-from .network import Network
 
 ROOT = Path(__file__).parents[2]
 COEFFICIENTS = ROOT / "data" / "coefficients.json"
 SMALLEST_WEIGHT = 0.002
 
 
+def _kinds(data: dataset.Dataset) -> list[str]:
+    labels = data.binding.labels()
+    return [labels[int(kind)] for kind in data.binding.table("kernels")[:, -1]]
+
+
 def timed_kinds(problem: Problem, weights: Floats) -> dict[str, list[str]]:
     """For each GPU, the kinds of kernel that make up at least a twentieth of some measurement on it."""
     data = problem.data
-    times, _ = data.kernels.evaluate(weights)
+    times, kind_of = data.kernels.times(weights), _kinds(data)
     counts, gpus = data.counts.tocoo(), data.column("gpu")
     shares: collections.Counter[tuple[int, str]] = collections.Counter()
     for row, kernel, count in zip(counts.row.tolist(), counts.col.tolist(), counts.data.tolist(), strict=True):
-        shares[row, data.kernels.kinds[kernel]] += count * times[kernel] / problem.measured[row]
+        shares[row, kind_of[kernel]] += count * times[kernel] / problem.measured[row]
     kinds = collections.defaultdict(set)
     for (row, kind), share in shares.items():
         is_not_torchs = data.measurements[row].suite == "llmfoundry" and kind.startswith("attention")
-        if share >= 0.05 and problem.worth[row] > 0 and not is_not_torchs:
+        if share >= 0.05 and problem.importance[row] > 0 and not is_not_torchs:
             kinds[str(gpus[row])].add(kind)
     return {gpu: sorted(found) for gpu, found in kinds.items()}
 
@@ -43,13 +47,13 @@ def timed_extents(problem: Problem, weights: Floats) -> dict[str, dict[str, list
     """For each kind of kernel, the sizes of those that make up at least a hundredth of some measurement."""
     data = problem.data
     counts = data.counts.tocoo()
-    shares = counts.data * data.kernels.evaluate(weights)[0][counts.col] / problem.measured[counts.row]
-    timed = set(counts.col[(shares >= 0.01) & (problem.worth[counts.row] > 0)].tolist())
-    names = data.binding.names()
+    shares = counts.data * data.kernels.times(weights)[counts.col] / problem.measured[counts.row]
+    timed = set(counts.col[(shares >= 0.01) & (problem.importance[counts.row] > 0)].tolist())
+    names, kind_of = data.binding.labels(), _kinds(data)
     extents: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
-    for kernel, name, extent in data.binding.table("extents", 3).tolist():
+    for kernel, name, extent in data.binding.table("extents").tolist():
         if int(kernel) in timed:
-            span = extents[data.kernels.kinds[int(kernel)]].setdefault(names[int(name)], [extent, extent])
+            span = extents[kind_of[int(kernel)]].setdefault(names[int(name)], [extent, extent])
             span[:] = min(span[0], extent), max(span[1], extent)
     return extents
 
@@ -59,25 +63,24 @@ def update_coefficients(**sections: Any) -> None:
     COEFFICIENTS.write_text(json.dumps(document, indent=0, sort_keys=True) + "\n")
 
 
-def save_fit(problem: Problem, weights: Floats, links: Collectives, network: Network) -> None:
-    shipped = dict(zip(problem.data.names, problem.data.for_today(weights), strict=True)) | links.shipped_weights()
-    shipped |= network.shipped_weights()
-    kept = {name: round(float(weight), 3) for name, weight in shipped.items() if abs(weight) >= SMALLEST_WEIGHT}
+def save_fit(problem: Problem, weights: Floats, links: WithinNodes, network: BetweenNodes) -> None:
+    shipped = problem.data.kernels.shipped(weights) | links.shipped_weights() | network.shipped_weights()
+    kept = {name: round(weight, 3) for name, weight in shipped.items() if abs(weight) >= SMALLEST_WEIGHT}
     update_coefficients(weights=kept, timed=timed_kinds(problem, weights), extents=timed_extents(problem, weights))
     print(f"Wrote {len(kept)} coefficients. Run tools/score --save for their ranges.")
 
 
-def score(problem: Problem, links: Collectives, network: Network, save: bool) -> None:
+def score(problem: Problem, links: WithinNodes, network: BetweenNodes, save: bool) -> None:
     data = problem.data
     by_family, by_gpu = scores.leave_out_families(problem), scores.leave_out_gpus(problem)
     shipped = json.loads(COEFFICIENTS.read_text())["weights"]
     collectives, between_nodes = links.leave_out_gpus(), network.leave_out_clusters()
     ranges = {
-        "nvlink": links.likely_factors(collectives),
-        "network": network.likely_factors(between_nodes),
+        "nvlink": links.likely_factors(collectives, links.scored & (links.column("link") == "nvswitch")),
+        "network": network.likely_factors(between_nodes, network.scored),
         "measured": scores.likely_factors(problem, by_family.today, scores.RANGED),
         "inferred": scores.likely_factors(problem, by_gpu.today, scores.BY_GPU),
-        "host": scores.host_factors(problem, np.array([shipped.get(name, 0) for name in data.names]), by_family.today),
+        "host": scores.host_factors(problem, data.kernels.weights_from(shipped), by_family.today),
     }
     if save:  # first, so that the table scores the ranges that will ship
         update_coefficients(ranges=ranges)
@@ -105,14 +108,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Fit the calibrated model, or score it by cross-validation.")
     parser.add_argument("command", choices=("fit", "score"))
     parser.add_argument("folders", nargs="+", type=Path, help="the public measurements, and any of steptime's own")
-    parser.add_argument("--cache", type=Path, default=ROOT / "build" / "traces", help="delete it to trace again")
+    parser.add_argument("--cache", type=Path, default=ROOT / "build" / "traces", help="where traces are kept")
     parser.add_argument("--save", action="store_true", help="score: write the ranges, and the table and plot in docs/")
     arguments = parser.parse_args()
     if missing := [folder for folder in arguments.folders if not folder.is_dir()]:
         parser.error(f"{missing[0]} is not a folder")
     files = [file for folder in arguments.folders for file in sorted(imported(folder, arguments.cache).rglob("*"))]
     try:
-        links, network = Collectives(files), Network(files)
+        links, network = WithinNodes(files), BetweenNodes(files)
         problem = Problem(dataset.load(files))
     except InputError as error:
         parser.error(str(error))

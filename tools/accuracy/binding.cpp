@@ -1,48 +1,29 @@
-// Hands the calibrated model's kernels to the fit as flat tables, and runs the timeline on the times that come back.
+// What the fit needs of C++: which coefficients each kernel or collective has, its time under any values of those,
+// and the timeline. formulas.py is the other side.
 #include <algorithm>
 #include <deque>
 #include <map>
 #include <unordered_map>
 
-#include "costmodel/calibrated/coefficients.h"
-#include "costmodel/calibrated/kernel_model.h"
+#include "costmodel/calibrated/kernel_time.h"
 #include "costmodel/links/collective_model.h"
 #include "estimator/measure/timing_file.h"
 #include "python/binding/c_call.h"
 #include "steptime/calibrated.h"
-#include "steptime/overloaded.h"
 #include "steptime/pricing.h"
 #include "steptime/profile_pricing.h"
-#include "steptime/work.h"
 
 namespace steptime::calibrated {
 namespace {
 
-struct Case {
-  Trace trace;  // without its operators and allocations
-  std::vector<OperatorCost> costs;
-  std::vector<std::size_t> kernels;  // those of the compute engine, in order
-};
+constexpr std::size_t slots = std::tuple_size_v<Exponents>;  // a collective uses three for each algorithm
 
-std::size_t fingerprint(const Operator& op) {
-  std::string bytes = op.name;
-  const auto put = [&bytes](const auto& value) { bytes.append(reinterpret_cast<const char*>(&value), sizeof value); };
-  const auto put_tensor = [&](const TensorMeta& tensor) {
-    for (std::size_t d = 0; d < tensor.sizes.size(); ++d) put(std::array{tensor.sizes[d], tensor.strides[d]});
-    put(tensor.dtype);
-    put(tensor.place);
-  };
-  put(op.flags);
-  for (const Argument& argument : op.arguments) {
-    bytes += argument.name;
-    for (const Item& item : argument.items) {
-      std::visit(Overloaded{put_tensor, [&](const std::string& text) { bytes += text; }, [](std::monostate) {}, put},
-                 item);
-    }
-  }
-  std::ranges::for_each(op.outputs, put_tensor);
-  return std::hash<std::string>()(bytes);
-}
+// A whole step, or a file's operators.
+struct Workload {
+  Trace trace;  // only what the timeline reads
+  std::vector<OperatorCost> costs;
+  std::vector<std::size_t> kernels;  // the formulas of those on the compute engine, in order
+};
 
 // The kernel as a benchmark runs it: over and over, on one of `copies` sets of operands, which stay in the cache if
 // they fit.
@@ -52,48 +33,56 @@ KernelModel repeated(KernelModel model, double copies) {
   if (model.dram_bytes > 0)
     memory.base *= bytes * model.chip.miss_rate(bytes * copies / std::max(model.launches, 1.0)) / model.dram_bytes;
   std::erase_if(memory.factors,
-                [](const Factor& factor) { return factor.name.find("percent_of_cache") != std::string::npos; });
+                [](const Factor& factor) { return factor.coefficient.of.cause == cause::percent_of_cache; });
   return model;
 }
 
-// A name is its index in `names`. Each table is a list of rows of numbers, laid end to end.
+// Numbers each distinct name.
+struct Names {
+  double index_of(std::string_view name) {
+    const auto [entry, is_new] = indices.try_emplace(std::string(name), indices.size());
+    if (is_new) lines.append(name) += '\n';
+    return static_cast<double>(entry->second);
+  }
+
+  std::unordered_map<std::string, std::size_t> indices;
+  std::string lines;
+};
+
+}  // namespace
+
+// Each table is a list of rows of numbers, laid end to end. formulas.py lists their columns.
 class Collection {
  public:
   // Equal kernels are listed once for each context, which the fit uses for where a measurement came from.
   void add(Trace trace, const Device& device, int context, double copies = 0) {
-    const auto index = static_cast<double>(cases.size());
-    Case& added = cases.emplace_back();
+    const auto index = static_cast<double>(workloads.size());
+    Workload& added = workloads.emplace_back();
     const std::vector<double> calls = calls_by_operator(trace);
     const Chip chip(device, std::clamp(sustained_load(device, trace, calls), load_knots.front(), load_knots.back()));
+    for (const Cause& part : host_causes) column_of({Family::host, Term::none, part});  // so they are the first columns
+    for (std::size_t op = 0; op < trace.operators.size(); ++op) {
+      const auto row = static_cast<double>(operators_++);
+      const OperatorCost cost = operator_cost(chip, trace.operators[op], trace, [&](const KernelModel& model) {
+        added.kernels.push_back(add_kernel(copies > 0 ? repeated(model, copies) : model, context));
+        append("parts", {row, static_cast<double>(added.kernels.back())});
+        return KernelCost{.launches = model.launches};
+      });
+      Seconds transfers{};
+      for (const KernelCost& kernel : cost.kernels) transfers += kernel.total();
+      append("operators", {index, calls[op], transfers.count()});
+      added.costs.push_back(cost);
+    }
     for (Step& step : trace.steps) {
       std::erase_if(step.events, [](const Event& e) {
         return std::holds_alternative<Allocate>(e) || std::holds_alternative<Free>(e);
       });
       step.events.shrink_to_fit();
     }
-    for (std::size_t op = 0; op < trace.operators.size(); ++op) {
-      const auto row = static_cast<double>(operators_++);
-      const auto [entry, is_new] = described_.try_emplace({context, chip.load, fingerprint(trace.operators[op])});
-      auto& [cost, kernels] = entry->second;
-      if (is_new || trace.operators[op].is(Trait::collective)) {  // those depend on the cluster
-        cost = operator_cost(chip, trace.operators[op], trace, [&, &kernels = kernels](const KernelModel& model) {
-          kernels.push_back(kernel_index(copies > 0 ? repeated(model, copies) : model, context));
-          return KernelCost{.launches = model.launches};
-        });
-      }
-      added.costs.push_back(cost);
-      for (const std::size_t kernel : kernels) {
-        added.kernels.push_back(kernel);
-        append("parts", {row, static_cast<double>(kernel)});
-      }
-      Seconds transfers{};
-      for (const KernelCost& kernel : cost.kernels) transfers += kernel.total();
-      append("operators", {index, name_index(trace.operators[op].name), calls[op], transfers.count()});
-    }
-    added.trace.world = trace.world;
-    added.trace.compiled = trace.compiled;
-    added.trace.steps = std::move(trace.steps);
-    added.trace.sync_sites = std::move(trace.sync_sites);
+    added.trace = {.sync_sites = std::move(trace.sync_sites),
+                   .steps = std::move(trace.steps),
+                   .world = trace.world,
+                   .compiled = trace.compiled};
   }
 
   void add_timings(const char* path, int context, double copies) {
@@ -121,148 +110,137 @@ class Collection {
     add(std::move(loaded.profile.trace), *loaded.device, context);
   }
 
-  void add_collective(const Fabric& fabric, const Collective& collective) {
-    const CollectiveModel local = collective_model(fabric, collective);
-    if (link_of(fabric, collective) != Link::network) return add_terms(local);
-    const Seconds floor = std::max(local.wire.base, least_network_time(fabric, collective));
-    const std::vector<NetworkModel> models = network_models(fabric, collective);
-    for (const NetworkModel* model : {&models.front(), &models.back()}) {
-      add_terms(model->terms);
-      append("network_forms", {floor.count(), model->overlap});
+  void add_collective(const CollectiveModel& model) {
+    std::size_t slot = 0;
+    for (const Algorithm& algorithm : model.algorithms) {
+      for (const TermModel* term : algorithm.terms()) list_factors(*term, slot++, tables["factors"], formulas.size());
     }
+    formulas.emplace_back([model](const Exponents& exponents) { return link_time(model, exponents).total; });
   }
 
-  void add_terms(const CollectiveModel& model) {
-    const std::array terms{&model.latency, &model.ramp, &model.wire};
-    const auto first = static_cast<double>(tables["collective_terms"].size());
-    for (std::size_t i = 0; i < terms.size(); ++i) {
-      append("collective_terms", {terms.at(i)->base.count()});
-      for (const Factor& factor : terms.at(i)->factors)
-        append("collective_factors", {first + static_cast<double>(i), name_index(factor.name), factor.amount});
-    }
-  }
+  std::deque<Workload> workloads;
+  std::vector<std::function<Seconds(const Exponents&)>> formulas;
+  std::map<std::string, std::vector<double>> tables;
+  Names coefficients;
+  Names labels;
 
+ private:
   void append(const std::string& table, std::initializer_list<double> row) {
     tables[table].insert(tables[table].end(), row);
   }
 
-  std::deque<Case> cases;
-  std::map<std::string, std::vector<double>> tables;
-  std::string names;  // one to a line
-
- private:
-  double name_index(const std::string& name) {
-    const auto [entry, is_new] = name_indices_.emplace(name, name_indices_.size());
-    if (is_new) names.append(name) += '\n';
-    return static_cast<double>(entry->second);
+  double column_of(const Coefficient& coefficient) {
+    const std::size_t known = coefficients.indices.size();
+    const double column = coefficients.index_of(coefficient.name());
+    const Prior prior = prior_of(coefficient);
+    if (coefficients.indices.size() > known) append("priors", {prior.spread, prior.lowest, prior.highest});
+    return column;
   }
 
-  std::size_t kernel_index(const KernelModel& model, int context) {
-    std::vector<double> row{static_cast<double>(context),
-                            name_index(model.family),
-                            name_index(model.variant),
-                            name_index(model.kind()),
-                            model.overlap,
-                            model.least_math.count(),
-                            model.least_total.count()};
-    std::vector<double> factors;
-    for (std::size_t term = 0; term < term_count; ++term) {
-      const Seconds base = model.terms.at(term).base;
-      row.push_back(base.count());
-      if (base == Seconds{}) continue;
-      for (const Factor& factor : model.terms.at(term).factors) {
-        if (!name_indices_.contains(factor.name)) require_declared(factor.name);
-        if (factor.amount != 0)
-          factors.insert(factors.end(), {static_cast<double>(term), name_index(factor.name), factor.amount});
-      }
-    }
-    const auto hash = [](const std::vector<double>& values) {
-      return std::hash<std::string_view>()(
-          {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double)});
+  void list_factors(const TermModel& term, std::size_t slot, std::vector<double>& rows, std::size_t formula = 0) {
+    if (term.base == Seconds{}) return;
+    for (const auto& [coefficient, amount] : term.factors)
+      rows.insert(rows.end(), {static_cast<double>((formula * slots) + slot), column_of(coefficient), amount});
+  }
+
+  // Returns the index of its formula.
+  std::size_t add_kernel(const KernelModel& model, int context) {
+    const auto description = {static_cast<double>(context), labels.index_of(name_of(model.family)),
+                              labels.index_of(model.variant), labels.index_of(model.kind())};
+    std::vector<double> factors{overlap_slot, column_of(model.overlap_coefficient()), 1};
+    for (std::size_t term = 0; term < term_count; ++term) list_factors(model.terms.at(term), term, factors);
+    const KernelPhysics physics(model);
+    const auto hash = [](const auto* values, std::size_t count) {
+      return std::hash<std::string_view>()({reinterpret_cast<const char*>(values), count * sizeof *values});
     };
-    const auto [entry, is_new] = kernel_indices_.emplace(std::pair{hash(row), hash(factors)}, kernel_indices_.size());
-    if (is_new) {
-      row.push_back(static_cast<double>(factors.size()) / 3);
-      std::ranges::copy(row, std::back_inserter(tables["kernels"]));
-      std::ranges::copy(factors, std::back_inserter(tables["factors"]));
-      for (const auto& [name, extent] : model.extents)
-        append("extents", {static_cast<double>(entry->second), name_index(std::string(name)), extent});
-    }
+    const auto [entry, is_new] = kernel_indices_.try_emplace(
+        {hash(description.begin(), description.size()), hash(&physics, 1), hash(factors.data(), factors.size())},
+        formulas.size());
+    if (!is_new) return entry->second;
+    const auto index = static_cast<double>(formulas.size());
+    formulas.emplace_back([physics](const Exponents& exponents) { return kernel_time(physics, exponents).total(); });
+    append("kernels", description);
+    for (std::size_t i = 0; i < factors.size(); i += 3)
+      append("factors", {(index * slots) + factors[i], factors[i + 1], factors[i + 2]});
+    for (const auto& [name, extent] : model.extents) append("extents", {index, labels.index_of(name), extent});
     return entry->second;
   }
 
   std::size_t operators_ = 0;
-  std::map<std::tuple<int, double, std::size_t>, std::pair<OperatorCost, std::vector<std::size_t>>> described_;
-  std::unordered_map<std::string, std::size_t> name_indices_;
-  std::map<std::pair<std::size_t, std::size_t>, std::size_t> kernel_indices_;
+  std::map<std::array<std::size_t, 3>, std::size_t> kernel_indices_;
 };
-
-Collection collection;
-
-}  // namespace
-}  // namespace steptime::calibrated
-
-using steptime::calibrated::collection;
 
 extern "C" {
 
-void fitting_clear() { collection = {}; }
+Collection* fitting_new() { return new Collection; }
+void fitting_free(Collection* collection) { delete collection; }
 
-const char* fitting_add_trace(const steptime::Trace* trace, const char* gpu, double network_gbps, int context) {
-  return steptime::answer([&] {
-    steptime::Device device = steptime::find_device(gpu);
+const char* fitting_add_trace(Collection* collection, const char* path, const char* gpu, double network_gbps,
+                              int context) {
+  return answer([&] {
+    Device device = find_device(gpu);
     device.cluster.network_gbps = network_gbps;
-    collection.add(*trace, device, context);
+    collection->add(load_trace(path), device, context);
   });
 }
 
-const char* fitting_add_timings(const char* path, int context, double copies) {
-  return steptime::answer([&] { collection.add_timings(path, context, copies); });
+const char* fitting_add_timings(Collection* collection, const char* path, int context, double copies) {
+  return answer([&] { collection->add_timings(path, context, copies); });
 }
 
-const char* fitting_add_profile(const char* path, int context) {
-  return steptime::answer([&] { collection.add_profile(path, context); });
+const char* fitting_add_profile(Collection* collection, const char* path, int context) {
+  return answer([&] { collection->add_profile(path, context); });
 }
 
 // Of all the GPUs, but for a message, which goes from the first to the last. `network` is empty within a node.
-const char* fitting_add_collective(const char* gpu, const char* interconnect, const char* network, double gbps,
-                                   const char* name, int gpus, int gpus_per_node, double bytes) {
-  return steptime::answer([&] {
-    steptime::Device device = steptime::find_device(gpu);
+const char* fitting_add_collective(Collection* collection, const char* gpu, const char* interconnect,
+                                   const char* network, double gbps, const char* name, int gpus, int gpus_per_node,
+                                   double bytes) {
+  return answer([&] {
+    Device device = find_device(gpu);
     device.cluster = {.interconnect = interconnect, .network_gbps = gbps, .network = network};
     device.cluster.check();
-    steptime::Operator op{.name = name,
-                          .arguments = {{.name = "bytes", .items = {bytes}}, {.name = "ranks", .is_list = true}}};
-    const int stride = op.name == "nccl::send" && gpus > gpus_per_node ? gpus - 1 : 1;
-    for (std::int64_t rank = 0; rank < gpus; rank += stride) op.arguments[1].items.emplace_back(rank);
-    const auto collective = collective_of(op);
-    if (!collective) throw steptime::InputError(op.name + " is no collective");
-    collection.add_collective(fabric_of(device, {.gpus = gpus, .gpus_per_node = gpus_per_node}), *collective);
+    const auto kind = kind_of_collective(name);
+    if (!kind) throw InputError(std::string(name) + " is no collective");
+    Collective collective{.kind = *kind, .bytes = {bytes}};
+    const int stride = kind == Collective::Kind::send_receive && gpus > gpus_per_node ? gpus - 1 : 1;
+    for (std::int64_t rank = 0; rank < gpus; rank += stride) collective.ranks.push_back(rank);
+    const Fabric fabric = fabric_of(device, {.gpus = gpus, .gpus_per_node = gpus_per_node});
+    collection->add_collective(collective_model(fabric, collective));
   });
 }
 
-const char* fitting_names() { return collection.names.c_str(); }
+const char* fitting_coefficients(const Collection* collection) { return collection->coefficients.lines.c_str(); }
+const char* fitting_labels(const Collection* collection) { return collection->labels.lines.c_str(); }
+std::size_t fitting_formula_count(const Collection* collection) { return collection->formulas.size(); }
 
-const double* fitting_table(const char* name, std::size_t* size) {
-  const std::vector<double>& table = collection.tables[name];
+const double* fitting_table(Collection* collection, const char* name, std::size_t* size) {
+  const std::vector<double>& table = collection->tables[name];
   *size = table.size();
   return table.data();
 }
 
-// The case's step, in seconds, where kernel i takes times[i]. `host` scales its calls, launches, modules and libraries.
-double fitting_step_time(std::size_t index, const double* times, const double* host) {
-  const steptime::calibrated::Case& chosen = collection.cases.at(index);
-  steptime::Pricing pricing{.costs = chosen.costs, .host = steptime::guessed_host};
-  pricing.host.call *= host[0];
-  pricing.host.launch *= host[1];
-  pricing.host.module *= host[2];
+// Both arrays have an entry for each formula.
+void fitting_times(const Collection* collection, const Exponents* exponents, double* seconds) {
+  for (std::size_t i = 0; i < collection->formulas.size(); ++i)
+    seconds[i] = collection->formulas[i](exponents[i]).count();
+}
+
+// The workload's step, in seconds, where formula i takes times[i]. `host_exponents` are by host_causes.
+double fitting_step_time(const Collection* collection, std::size_t index, const double* times,
+                         const std::array<double, host_causes.size()>* host_exponents) {
+  const Workload& chosen = collection->workloads.at(index);
+  const CalibratedHost host = host_under(*host_exponents);
+  Pricing pricing{.costs = chosen.costs, .host = host.model};
   auto kernel = chosen.kernels.begin();
-  for (steptime::OperatorCost& cost : pricing.costs) {
-    cost.host *= host[3];
-    for (steptime::KernelCost& part : cost.kernels) {
-      if (part.engine == steptime::Engine::compute) part.compute = steptime::Seconds{times[*kernel++]};
+  for (OperatorCost& cost : pricing.costs) {
+    cost.host *= host.library_slowness;
+    for (KernelCost& part : cost.kernels) {
+      if (part.engine == Engine::compute) part.compute = Seconds{times[*kernel++]};
     }
   }
   return step_time(chosen.trace, pricing).count();
 }
 }
+
+}  // namespace steptime::calibrated

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .fit import Problem
-from .kernels import Floats
+from .formulas import Floats
 from .scores import BY_GPU, RANGED
 
 

@@ -12,8 +12,8 @@ import steptime
 
 from . import share_of
 from .dataset import OWN_STEPS, Dataset, Measurement
-from .fit import Mask, Problem
-from .kernels import Floats
+from .fit import Problem
+from .formulas import Floats, Mask
 
 FAMILY_FOLDS = 5
 WORKERS = min(len(os.sched_getaffinity(0)), 4)
@@ -33,13 +33,13 @@ SHOWN_BY_GPU = (*BY_GPU, "neusight compiled", "lambda DDP")
 class Predictions:
     """Seconds for each measurement, or NaN where no fold left it out."""
 
-    today: Floats  # what the product says
+    today: Floats  # what steptime says
     at_the_time: Floats  # with the terms for the measurement's source and software
 
 
 @dataclasses.dataclass
 class Reported:
-    """What the product says of each whole step."""
+    """What steptime says of each whole step."""
 
     roofline: Floats  # seconds
     low: Floats  # the ends of the likely range, over the estimate
@@ -52,7 +52,7 @@ _problem: Problem  # which the workers inherit
 def _predict_left_out(left_out: Mask) -> tuple[Floats, Floats]:
     weights = _problem.fit(~left_out)
     print(".", end="", file=sys.stderr, flush=True)
-    return _problem.predict(_problem.data.for_today(weights), left_out), _problem.predict(weights, left_out)
+    return _problem.predict(weights * _problem.data.kernels.ships, left_out), _problem.predict(weights, left_out)
 
 
 def _cross_validate(problem: Problem, folds: list[Mask]) -> Predictions:
@@ -110,8 +110,8 @@ def host_factors(problem: Problem, weights: Floats, predicted: Floats) -> list[f
     """From the steps that are predicted to wait for the host. All of those were timed on busy hosts, so that
     the low factor is a judgement: a fast desktop's single-thread speed over a server's."""
     data = problem.data
-    busy = data.counts @ data.kernels.evaluate(weights)[0] + data.fixed
-    waiting = (problem.cases >= 0) & (busy < 0.7 * predicted)
+    busy = data.counts @ data.kernels.times(weights) + data.fixed
+    waiting = (problem.workloads >= 0) & (busy < 0.7 * predicted)
     return [0.6, round(float(np.quantile((problem.measured / predicted)[waiting], 0.9)), 3)]
 
 
@@ -120,24 +120,25 @@ def _line(*cells: object) -> str:
 
 
 def step_table(
-    problem: Problem, by_family: Predictions, by_gpu: Predictions, product: Reported, detailed: bool
+    problem: Problem, by_family: Predictions, by_gpu: Predictions, shipped: Reported, detailed: bool
 ) -> Iterator[str]:
     """Markdown. In detail, it has each GPU too, and after each error that with the terms for the row's software."""
     suites, gpus, measured = problem.data.column("suite"), problem.data.column("gpu"), problem.measured
-    in_range = (product.low * by_family.today <= measured) & (measured <= product.high * by_family.today)
+    in_range = (shipped.low * by_family.today <= measured) & (measured <= shipped.high * by_family.today)
 
     def cells(rows: Mask, suite: str) -> list[str]:
         def error(seconds: Floats) -> str:
             return f"{np.abs(seconds / measured - 1)[rows].mean():.1%}"
 
-        family, gpu = (error(p.today) + f", {error(p.at_the_time)}" * detailed for p in (by_family, by_gpu))
+        family, gpu = (error(p.today) + (f", {error(p.at_the_time)}" if detailed else "") for p in (by_family, by_gpu))
         inside = f"{in_range[rows].mean():.0%}"
-        return [str(rows.sum()), error(product.roofline), family, gpu * (suite in SHOWN_BY_GPU), inside]
+        return [str(rows.sum()), error(shipped.roofline), family, gpu if suite in SHOWN_BY_GPU else "", inside]
 
     yield _line("Suite", "Cases", "Roofline", "Family left out", "GPU left out", "In range")
     yield _line(*["---"] * 6)
     for suite in (suite for suite in SCORED if suite in suites):
-        yield _line(suite + "†" * (not problem.worth[suites == suite].any()), *cells(suites == suite, suite))
+        mark = "" if problem.importance[suites == suite].any() else "†"  # never fitted to
+        yield _line(suite + mark, *cells(suites == suite, suite))
         for gpu in sorted(set(gpus[suites == suite])) if detailed else []:
             yield _line(f"- {gpu}", *cells((suites == suite) & (gpus == gpu), suite))
     yield _line("All", *cells(np.isin(suites, SCORED), ""))

@@ -70,7 +70,7 @@ enum class Ecc : std::uint8_t { none, in_band, side_band };
 struct Board {
   Ecc ecc = Ecc::none;
   double boost_headroom = 1;    // the clock that it reaches while power allows, over its rated one
-  std::string coefficients_of;  // the id of the table's GPU whose timings vouch for it
+  std::string coefficients_of;  // the id of the table's GPU whose timings count as its own
 
   bool operator==(const Board&) const = default;
 };

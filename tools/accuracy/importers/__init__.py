@@ -3,6 +3,7 @@
 import collections
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -27,7 +28,8 @@ def import_steps(folder: Path, cache: Path, target: Path, steps: list[Step]) -> 
 def import_profiles(folder: Path, target: Path) -> None:
     """The eager ones with shapes."""
     with open(folder / "traces" / "index.csv", newline="") as file:
-        names = [row["file"] for row in csv.DictReader(file) if row["dims"] == "True" and "luatil" not in row["file"]]
+        rows = [row for row in csv.DictReader(file) if row["dims"] == "True"]
+    names = [row["file"] for row in rows if not re.search("torch.compile|CUDA graphs", row["workload"])]
     for name in names:
         family = target / next(family for family in PROFILED_FAMILIES if family in name)
         family.mkdir(exist_ok=True)

@@ -1,7 +1,9 @@
-"""Traces each case once, into a folder that later rounds read."""
+"""Traces each case once, into a folder that later fits read until the tracer changes."""
 
 import functools
+import hashlib
 import importlib
+import importlib.metadata
 import json
 import multiprocessing
 import sys
@@ -16,6 +18,10 @@ from .fine_tuning import fms_step
 from .sharded import fms_fsdp_step, foundry_step, titan_step
 from .small_gpt import small_gpt_step
 from .steps import Row, Step, device_named, load_recipes
+
+ROOT = Path(__file__).parents[3]
+TRACER_SOURCES = ("tracer/**/*", "python/binding/*", "python/steptime/**/*.py", "tools/accuracy/importers/*.py")
+TRACED_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "bitsandbytes", "liger_kernel", "torchao")
 
 
 def _torchvision_step(row: Row) -> Callable[[], None]:
@@ -69,8 +75,20 @@ def _llama_step(row: Row) -> Callable[[], None]:
     return step
 
 
+@functools.cache
+def tracer_version() -> str:
+    """A hash of what decides a trace: the tracer's sources, these recipes, and the versions of the libraries."""
+    digest = hashlib.sha256()
+    for pattern in TRACER_SOURCES:
+        for path in sorted(path for path in ROOT.glob(pattern) if path.is_file()):
+            digest.update(path.read_bytes())
+    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    digest.update(json.dumps([installed.get(name) for name in TRACED_LIBRARIES]).encode())
+    return digest.hexdigest()[:16]
+
+
 def trace_path(cache: Path, step: Step) -> Path:
-    return cache / f"{step.trace_key}.json"
+    return cache / f"tracer-{tracer_version()}" / f"{step.trace_key}.json"
 
 
 def _trace(recipes: dict[str, Any], build: Callable[[Row], Callable[[], None]], step: Step, path: Path) -> None:
@@ -104,7 +122,6 @@ def _trace_apart(*arguments: Any) -> None:
 
 def trace_steps(folder: Path, cache: Path, steps: Iterable[Step]) -> list[Step]:
     """The steps that have a trace. The others' models are no longer in their library, or have no recipe."""
-    cache.mkdir(parents=True, exist_ok=True)
     recipes = load_recipes(folder)
     own = {"tvbench": _torchvision_step, "optimum": _llama_step, "llmfoundry": foundry_step, "rasbt": small_gpt_step}
     own |= dict.fromkeys(("torchtitan", "titan_parallel", "torchao_float8"), functools.partial(titan_step, folder))
@@ -115,6 +132,7 @@ def trace_steps(folder: Path, cache: Path, steps: Iterable[Step]) -> list[Step]:
     steps = list(steps)
     for step in sorted(steps, key=lambda step: step.suite != "fms"):
         path = trace_path(cache, step)
+        path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists() and not path.with_suffix(".changed").exists():
             print(f"tracing {step.name}", file=sys.stderr, flush=True)
             trace = _trace_apart if step.suite == "fms" else _trace
