@@ -83,6 +83,7 @@ install(EXPORT steptime-targets NAMESPACE steptime:: DESTINATION lib/cmake/stept
 install(FILES cmake/steptime-config.cmake cmake/SteptimeTracer.cmake ${CMAKE_BINARY_DIR}/steptime-config-version.cmake
         DESTINATION lib/cmake/steptime)
 install(DIRECTORY tracer/virtual_gpu DESTINATION share/steptime/src/tracer)
+install(DIRECTORY tracer/recording DESTINATION share/steptime/src/tracer FILES_MATCHING PATTERN *.h)
 install(FILES tracer/format/result_shapes.h DESTINATION share/steptime/src/tracer/format)
 install(DIRECTORY estimator/runner DESTINATION share/steptime/src/estimator)
 install(FILES estimator/report/quantities.h DESTINATION share/steptime/src/estimator/report)

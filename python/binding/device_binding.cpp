@@ -64,7 +64,7 @@ void steptime_stop_observing() { stop_observing(); }
 // The rule, how many of its boundaries make a step, and the launches up to the end of the traced steps. False where
 // the run has had no step.
 bool steptime_found_steps(std::int64_t* figures) {
-  const auto found = vgpu::SessionLock()->recorder.finder().conclude();
+  const auto found = vgpu::SessionLock()->recorder.watch().steps();
   if (!found) return false;
   figures[0] = static_cast<std::int64_t>(found->rule);
   figures[1] = found->edges.size() > 1 ? static_cast<std::int64_t>(found->edges.rbegin()[1].launches) : 0;

@@ -54,28 +54,56 @@ void steptime_explain_raw_reads() { explain_raw_reads(); }
 
 void steptime_begin_explicit_steps() { begin_explicit_steps(); }
 
-void steptime_watch(bool further, std::uint64_t least_steps) {
-  if_open([&](Recorder& recorder) { recorder.finder().watch({.further = further, .least_steps = least_steps}); });
+// A negative `look_ahead_seconds` stands for the usual budgets.
+void steptime_watch(bool further, std::uint64_t least_steps, bool follows_loaders, double look_ahead_seconds) {
+  WatchOptions options{.further = further, .least_steps = least_steps, .follows_loaders = follows_loaders};
+  if (look_ahead_seconds >= 0) options.look_ahead = effort_of_seconds(look_ahead_seconds);
+  if_open([&](Recorder& recorder) { recorder.watch().configure(options); });
 }
 
-bool steptime_has_answer() {
-  return if_open([](Recorder& recorder) { return recorder.finder().has_answer(); });
+WatchState steptime_watch_state() {
+  return if_open([](Recorder& recorder) { return recorder.watch().state(); });
 }
 
 void steptime_stop_watching() {
-  if_open([](Recorder& recorder) { recorder.finder().stop(); });
+  if_open([](Recorder& recorder) { recorder.watch().stop(); });
 }
 
-std::uint64_t steptime_later_steps() {
-  return if_open([](Recorder& recorder) { return recorder.finder().later_edges().size(); });
+std::uint64_t steptime_heartbeats() {
+  return if_open([](Recorder& recorder) { return recorder.watch().heartbeats(); });
 }
 
-bool steptime_note_trial_step(double share) {
-  return if_open([&](Recorder& recorder) { return recorder.note_trial_step(share); });
+Directive steptime_before_sleep(double seconds) {
+  return if_open([&](Recorder& recorder) { return recorder.watch().before_sleep(seconds); });
 }
 
-void steptime_note_survey(std::int64_t batches, bool sizes_differ, bool complete, bool largest_traced) {
-  if_open([&](Recorder& recorder) { recorder.note_survey({batches, sizes_differ, complete, largest_traced}); });
+int steptime_add_loader(std::int64_t length, bool has_exact_length, bool may_differ, bool is_in_memory) {
+  const LoaderFacts facts{length, has_exact_length, may_differ, is_in_memory};
+  return if_open([&](Recorder& recorder) { return recorder.watch().add_loader(facts); });
+}
+
+Directive steptime_before_batch(int loader, bool in_main_thread) {
+  return if_open([&](Recorder& recorder) { return recorder.watch().before_batch(loader, in_main_thread); });
+}
+
+void steptime_add_batch(int loader, std::int64_t size, std::int64_t samples, std::int64_t number) {
+  if_open([&](Recorder& recorder) { recorder.watch().add_batch(loader, size, samples, number); });
+}
+
+void steptime_end_epoch(int loader) {
+  if_open([&](Recorder& recorder) { recorder.watch().end_epoch(loader); });
+}
+
+void steptime_end_look(int loader) {
+  if_open([&](Recorder& recorder) { recorder.watch().end_look(loader); });
+}
+
+bool steptime_needs_batch(int loader, std::int64_t size) {
+  return if_open([&](Recorder& recorder) { return recorder.watch().needs_batch(loader, size); });
+}
+
+std::int64_t steptime_size_to_try(int loader) {
+  return if_open([&](Recorder& recorder) { return recorder.watch().size_to_try(loader); });
 }
 
 void steptime_set_loading_data(bool loading) { set_loading_data(loading); }
@@ -109,11 +137,11 @@ void steptime_leave_module() {
 }
 
 void steptime_expect(int rule) {
-  if_open([&](Recorder& recorder) { recorder.finder().expect(static_cast<StepRule>(rule)); });
+  if_open([&](Recorder& recorder) { recorder.watch().expect(static_cast<StepRule>(rule)); });
 }
 
 void steptime_expect_optimizer(std::uint64_t key) {
-  if_open([&](Recorder& recorder) { recorder.finder().expect_optimizer(key); });
+  if_open([&](Recorder& recorder) { recorder.watch().expect_optimizer(key); });
 }
 
 // `kind` is a LaunchSite::Kind, or negative for any other optimizer.
@@ -145,7 +173,7 @@ void steptime_note_batch(const char* location, int workers, double seconds, std:
   });
 }
 
-bool steptime_boundary(int rule, std::uint64_t key) {
+Directive steptime_boundary(int rule, std::uint64_t key) {
   return if_open([&](Recorder& recorder) { return recorder.boundary(static_cast<StepRule>(rule), key); });
 }
 
@@ -254,7 +282,7 @@ void steptime_set_in_graph(bool inside) {
 }
 
 void steptime_expect_capture() {
-  if_open([](Recorder& recorder) { recorder.finder().expect_capture(); });
+  if_open([](Recorder& recorder) { recorder.watch().expect_capture(); });
 }
 
 const char* steptime_begin_capture() {

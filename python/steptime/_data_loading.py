@@ -12,10 +12,9 @@ from typing import Any
 
 from torch.utils.data import dataloader
 
-from . import _tracer
-from ._batch_sizes import BatchSizes
+from . import _process, _tracer
+from ._batches import BatchServer
 from ._core import encode
-from ._look_ahead import LookAhead
 from ._patches import Patches
 from ._source import location
 
@@ -52,8 +51,7 @@ class _BatchTimes:
 @dataclasses.dataclass
 class _Loader:
     times: _BatchTimes
-    sizes: BatchSizes
-    samples: int = 0  # in the latest batch; 0 where the dataset makes its own batches
+    batches: BatchServer
 
 
 class _TimedFetcher:
@@ -70,7 +68,7 @@ class _TimedFetcher:
         return batch
 
 
-def watch_data_loaders(patches: Patches, look_ahead: LookAhead) -> None:
+def watch_data_loaders(patches: Patches, stop: Callable[[], None]) -> None:
     iterator_type = dataloader._BaseDataLoaderIter
     start, advance, next_index = iterator_type.__init__, iterator_type.__next__, iterator_type._next_index
     create_fetcher: Callable[..., Any] = dataloader._DatasetKind.create_fetcher
@@ -81,7 +79,7 @@ def watch_data_loaders(patches: Patches, look_ahead: LookAhead) -> None:
     @functools.wraps(start)
     def noted_start(iterator: Any, loader: Any) -> None:
         if loader not in by_loader:
-            by_loader[loader] = _Loader(_BatchTimes(), look_ahead.add(loader))
+            by_loader[loader] = _Loader(_BatchTimes(), BatchServer(loader, stop))
         by_iterator[iterator] = by_loader[loader]
         by_dataset[id(loader.dataset)] = by_loader[loader].times
         start(iterator, loader)
@@ -93,20 +91,20 @@ def watch_data_loaders(patches: Patches, look_ahead: LookAhead) -> None:
     def noted_index(iterator: Any) -> Any:
         indices = next_index(iterator)
         if iterator in by_iterator and iterator._auto_collation and isinstance(indices, Sized):
-            by_iterator[iterator].samples = len(indices)
+            by_iterator[iterator].batches.samples = len(indices)
         return indices
 
     @functools.wraps(advance)
     def noted_advance(iterator: Any) -> Any:
-        if (loader := by_iterator.get(iterator)) is None:
+        if (loader := by_iterator.get(iterator)) is None or not _process.is_traced():
             return advance(iterator)
         _tracer.set_loading_data(True)
         try:
-            batch = look_ahead.serve(loader.sizes, lambda: advance(iterator), iterator._num_yielded + 1)
+            batch = loader.batches.serve(lambda: advance(iterator), iterator._num_yielded + 1)
         finally:
             _tracer.set_loading_data(False)
         seconds, is_first = loader.times.typical(), iterator._num_yielded == 1
-        _tracer.note_batch(encode(location()), iterator._num_workers, seconds, loader.samples, is_first)
+        _tracer.note_batch(encode(location()), iterator._num_workers, seconds, loader.batches.samples, is_first)
         return batch
 
     patches.set(iterator_type, "__init__", noted_start)

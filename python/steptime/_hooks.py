@@ -17,7 +17,7 @@ from ._memory_labels import label_tensors
 from ._patches import Patches
 from ._samples import SampleCount, tokens_in
 from ._source import calling_frame, location
-from ._tracer import OptimizerKind, StepRule
+from ._tracer import Directive, OptimizerKind, StepRule, WatchState
 
 LARGE_HOST_ELEMENTS = 1 << 16  # as in tracer/virtual_gpu/host_operators.cpp
 
@@ -105,23 +105,22 @@ class ModuleNames:
 
 
 class StepHooks:
-    """`on_boundary` is called at each end of a pass or an update, with whether the steps are now settled."""
+    """`obey` is given the watch's directive at each end of a pass or an update."""
 
-    def __init__(self, on_boundary: Callable[[bool], None], compiler: Compiler | None = None) -> None:
-        self.on_boundary = on_boundary
-        self.updates = 0
+    def __init__(self, obey: Callable[[Directive], None], compiler: Compiler | None = None) -> None:
+        self.obey = obey
         self.captured: list[tuple[StepRule, int]] | None = None  # the boundaries in a CUDA graph under capture
         self._compiler = compiler
         self._names = ModuleNames(compiler.note_use if compiler else lambda: None)
         self._optimizers: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
-        self._boundaries: collections.Counter[StepRule] = collections.Counter()
+        self._rules_seen: set[StepRule] = set()
+        self._watch_state = WatchState.FINDING_STEPS
         self._running: list[int] = []
         self._backward_depth = 0
         self._launches_before_update = 0
         self._in_one_pass = self._has_optimizer = False
         self._held_passes: int | None = None  # backward ones, within what counts as one
         self._counting: SampleCount | None = None
-        self._known = (False, False)  # whether there is an answer, and whether it is settled
         _process.claim()
 
     def install(self, patches: Patches) -> None:
@@ -139,14 +138,18 @@ class StepHooks:
             return
         if self.captured is not None:
             self.captured.append((rule, key))
-        settled = _tracer.boundary(rule, key)
-        self._boundaries[rule] += 1
-        # By the end of a script its model may be gone, so it is asked early, and before it is stopped.
-        known = _tracer.has_answer(), settled
-        if self._boundaries[rule] == 1 or known != self._known:
+        directive = _tracer.boundary(rule, key)
+        # By the end of a script its model may be gone, so it is asked early, and in each state of the watch.
+        state = _tracer.watch_state()
+        if rule not in self._rules_seen or state != self._watch_state:
+            self._rules_seen.add(rule)
+            self._watch_state = state
             self.label_memory()
-        self._known = known
-        self.on_boundary(settled)
+        self.obey(directive)
+
+    def stop(self) -> None:
+        """For where the watch says to stop between two boundaries."""
+        self.obey(Directive.STOP)
 
     def replay(self, boundaries: list[tuple[StepRule, int]]) -> None:
         """Passes a CUDA graph's boundaries again. One with none counts as a forward pass."""
@@ -190,7 +193,6 @@ class StepHooks:
             return torch.compiler.disable(self._after_update)(optimizer)  # type: ignore[no-any-return]
         if _tracer.launches() == self._launches_before_update and _tracer.gpu_used():
             _warn_of_unseen_update(optimizer)
-        self.updates += 1
         self.boundary(StepRule.OPTIMIZER, id(optimizer))
 
     def _wrap_module_call(self, call: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,7 +23,6 @@ from ._core import InputError, encode
 if TYPE_CHECKING:
     from ._file_guard import FileGuard
 
-MOST_UPDATES_WITHOUT_GPU = 20
 GRACE_SECONDS = 10
 LEAST_SPARE_BYTES = 16 << 20
 _WORKER_KILLED = "is killed by signal: Killed"  # a DataLoader's; nothing but the kernel does that
@@ -93,8 +92,6 @@ class ScriptRun(abc.ABC):
         _process.claim()
         self._stopping = False
         self._finishing = False
-        self._launches = 0
-        self._last_progress = time.monotonic()
         self._ending = threading.Lock()
 
     @abc.abstractmethod
@@ -108,7 +105,7 @@ class ScriptRun(abc.ABC):
         faulthandler.enable(all_threads=False)
         self._open()
         if self._timeout > 0:
-            threading.Thread(target=self._watch, daemon=True).start()
+            threading.Thread(target=self._end_a_hang, daemon=True).start()
         try:
             self._execute()
         except BaseException as error:
@@ -144,18 +141,6 @@ class ScriptRun(abc.ABC):
         for code in codes:
             exec(code, main.__dict__)
 
-    def _note_progress(self) -> None:
-        self._last_progress = time.monotonic()
-
-    def _stop_if(self, settled: bool, updates: int) -> None:
-        from . import _tracer
-
-        if (launches := _tracer.launches()) != self._launches:
-            self._launches, self._last_progress = launches, time.monotonic()
-        trains_on_the_cpu = launches == 0 and updates >= MOST_UPDATES_WITHOUT_GPU
-        if settled or trains_on_the_cpu:
-            self._stop()
-
     def _stop(self) -> None:
         if self._finishing:  # an exit handler of the script's is running a model
             return
@@ -184,11 +169,25 @@ class ScriptRun(abc.ABC):
             _print_traceback(error)
         self._end("input-error", f"this machine ran out of memory running {self._argv[0]}; the GPU is not the cause")
 
-    def _watch(self) -> None:
-        while (left := self._last_progress + self._timeout - time.monotonic()) > 0:
+    def _heartbeats(self) -> int:
+        """A count that grows whenever the run gets further."""
+        from . import _tracer
+
+        return int(_tracer.heartbeats())
+
+    def _end_a_hang(self) -> None:
+        """The one clock of a run."""
+        pause = min(self._timeout / 8, 60)
+        heartbeats, last_progress = self._heartbeats(), time.monotonic()
+        while time.monotonic() - last_progress < self._timeout:
             # Native code that holds Python's lock keeps this thread from waking; that timer needs no lock.
-            faulthandler.dump_traceback_later(min(left, 60) + self._timeout + GRACE_SECONDS, exit=True)
-            time.sleep(min(left, 60))
+            faulthandler.dump_traceback_later(pause + self._timeout + GRACE_SECONDS, exit=True)
+            time.sleep(pause)
+            if (latest := self._heartbeats()) != heartbeats:
+                heartbeats, last_progress = latest, time.monotonic()
+        self._on_timeout()
+
+    def _on_timeout(self) -> None:
         if self._stopping:
             self._succeed()
         frame = sys._current_frames()[threading.main_thread().ident or 0]

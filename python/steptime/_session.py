@@ -21,13 +21,12 @@ from ._file_guard import FileGuard
 from ._foreign_kernels import watch_foreign_kernels
 from ._hooks import StepHooks
 from ._host_subclasses import watch_host_subclass
-from ._look_ahead import LookAhead
 from ._patches import Patches
 from ._pipelines import run_pipelines
 from ._ranks import Ranks
 from ._source import locator
 from ._stand_ins import install_stand_ins
-from ._tracer import StepRule
+from ._tracer import Directive, StepRule
 from ._triton import watch_triton
 
 PATHS_NAMED = 5
@@ -50,10 +49,9 @@ class Session:
         self.compiler = Compiler(gpu, compile_request)
         self._overrides = overrides
         self.files = FileGuard(_tracer.allocated_bytes, _tracer.gpu_used, scratch)
-        self.look_ahead = LookAhead(lambda: self.hooks.updates > 0)
         self._patches = Patches()
         self._in_explicit_step = False
-        self.hooks = StepHooks(on_boundary=lambda settled: None, compiler=self.compiler)
+        self.hooks = StepHooks(obey=lambda directive: None, compiler=self.compiler)
 
     def __enter__(self) -> "Session":
         if Session.current is not None:
@@ -79,7 +77,7 @@ class Session:
             simulate_world(patches, self.world, self.ranks)
             run_pipelines(patches, self.hooks, self.ranks)
             run_data_parallel(patches, self.hooks)
-            watch_data_loaders(patches, self.look_ahead)
+            watch_data_loaders(patches, self.hooks.stop)
             watch_foreign_kernels(patches)
             watch_triton(patches)
             adapt_libraries(patches, self.hooks)
@@ -108,12 +106,12 @@ class Session:
 
     def _trace(self, step: Callable[[], object], watch: int) -> c_void_p:
         _tracer.begin_explicit_steps()
-        _tracer.watch(False, watch)
+        _tracer.watch(False, watch, False, 0)
         self._in_explicit_step = True
         try:
             for _ in range(max(_tracer.most_explicit_steps(), 2 * watch)):
                 step()
-                if _tracer.boundary(StepRule.MARKER, 0):
+                if _tracer.boundary(StepRule.MARKER, 0) == Directive.STOP:
                     break
         finally:
             self._in_explicit_step = False

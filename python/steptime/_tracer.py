@@ -2,7 +2,7 @@
 
 import ctypes
 import enum
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_uint8, c_uint64, c_void_p
 
 import torch
 
@@ -15,6 +15,21 @@ class StepRule(enum.IntEnum):
     BACKWARD = 1
     OPTIMIZER = 2
     MARKER = 3
+
+
+class WatchState(enum.IntEnum):
+    FINDING_STEPS = 0
+    CONFIRMING = 1
+    LOOKING_AHEAD = 2
+    TRYING_BATCHES = 3
+    DONE = 4
+
+
+class Directive(enum.IntEnum):
+    GO_ON = 0
+    READ_AHEAD = 1
+    TRY_BATCH = 2
+    STOP = 3
 
 
 class Role(enum.IntEnum):
@@ -60,15 +75,21 @@ has_values = declare(_library, "has_values", c_bool, c_void_p)
 add_allocator_settings = declare(_library, "add_allocator_settings", None, c_char_p)
 note_batch = declare(_library, "note_batch", None, c_char_p, c_int, c_double, c_int64, c_bool)
 set_loading_data = declare(_library, "set_loading_data", None, c_bool)
-note_survey = declare(_library, "note_survey", None, c_int64, c_bool, c_bool, c_bool)
 SubclassWatcher = ctypes.CFUNCTYPE(None, c_bool)
 set_subclass_watcher = declare(_library, "set_subclass_watcher", None, SubclassWatcher)
-note_trial_step = declare(_library, "note_trial_step", c_bool, c_double)
-watch = declare(_library, "watch", None, c_bool, c_uint64)
-has_answer = declare(_library, "has_answer", c_bool)
+watch = declare(_library, "watch", None, c_bool, c_uint64, c_bool, c_double)
+watch_state = declare(_library, "watch_state", c_uint8)
 stop_watching = declare(_library, "stop_watching", None)
-later_steps = declare(_library, "later_steps", c_uint64)
-boundary = declare(_library, "boundary", c_bool, c_int, c_uint64)
+heartbeats = declare(_library, "heartbeats", c_uint64)
+before_sleep = declare(_library, "before_sleep", c_uint8, c_double)
+add_loader = declare(_library, "add_loader", c_int, c_int64, c_bool, c_bool, c_bool)
+before_batch = declare(_library, "before_batch", c_uint8, c_int, c_bool)
+add_batch = declare(_library, "add_batch", None, c_int, c_int64, c_int64, c_int64)
+end_epoch = declare(_library, "end_epoch", None, c_int)
+end_look = declare(_library, "end_look", None, c_int)
+needs_batch = declare(_library, "needs_batch", c_bool, c_int, c_int64)
+size_to_try = declare(_library, "size_to_try", c_int64, c_int)
+boundary = declare(_library, "boundary", c_uint8, c_int, c_uint64)
 override = declare(_library, "override", None, c_char_p, c_double)
 read_gpu_property = declare(_library, "read_gpu_property", None, c_char_p)
 can_use_attention = declare(_library, "can_use_attention", c_char_p, c_int, *[c_void_p] * 4, c_double, c_bool, c_bool)

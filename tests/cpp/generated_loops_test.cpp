@@ -5,7 +5,7 @@
 
 #include "operator_builder.h"
 #include "steptime/device.h"
-#include "steptime/recorder.h"
+#include "tracer/recording/recorder.h"
 
 namespace steptime::test {
 namespace {
@@ -27,10 +27,10 @@ constexpr std::int64_t full_rows = 64;
 class LoopPlayer {
  public:
   explicit LoopPlayer(const Loop& loop, std::size_t least_steps = 0) {
-    recorder_.finder().watch({.further = true, .least_steps = least_steps});
-    for (int key = 0; key < loop.optimizers; ++key) recorder_.finder().expect_optimizer(key + 1);
+    recorder_.watch().configure({.further = true, .least_steps = least_steps});
+    for (int key = 0; key < loop.optimizers; ++key) recorder_.watch().expect_optimizer(key + 1);
     for (int i = 0; i < loop.validation_passes; ++i) pass(StepRule::forward, full_rows / 2);
-    for (int step = 0; step < loop.steps && !recorder_.finder().settled(); ++step) {
+    for (int step = 0; step < loop.steps && recorder_.watch().state() != WatchState::done; ++step) {
       for (int i = 0; loop.period > 0 && step % loop.period == 0 && i < loop.rare_passes; ++i)
         pass(StepRule::forward, full_rows);
       const std::int64_t rows =

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 
 import pytest
 from support import command, estimate_file, messages, results_of
@@ -53,15 +52,27 @@ for epoch in range(10**6):
     assert "such as validation" in messages(result, "step") and result["headline_warnings"] == []
 
 
-def test_what_follows_the_answer_does_not_reach_the_world(script, tmp_path):
+def test_watching_goes_on_in_silence_where_the_script_starts_programs(script):
     body = """
-for i in range(20): train(8); print("loss", i)
-open("results.txt", "w").write("made up")
-import os; os.system("touch uploaded")
+import subprocess
+for i in range(40): train(8 if i < 10 else 64); print("loss", i); subprocess.run(["true"])
 """
-    done = command("estimate", script(SETUP + body), "--gpu", "h100", cwd=tmp_path)
-    assert done.returncode == 0 and "about to start another program" in " ".join(done.stdout.split())
-    assert os.listdir(tmp_path) == ["train.py"] and "loss 2" in done.stderr and "loss 9" not in done.stderr
+    done = command("estimate", script(SETUP + body), "--gpu", "h100", "--json", "-")
+    assert results_of(json.loads(done.stdout))[0]["matmul_flops"] == 64 * ROW
+    assert "loss 2" in done.stderr and "loss 9" not in done.stderr
+
+
+def test_a_slow_machine_watches_as_many_steps(script):
+    """Each reading of Python's clocks is a minute after the last."""
+    body = """
+import itertools, sys, time
+if sys.argv[-1] == "slow": time.monotonic = time.perf_counter = itertools.count(0.0, 60).__next__
+lengths = [random.randint(100, 200) for _ in range(3000)]
+for batch in torch.utils.data.DataLoader(lengths, collate_fn=lambda rows: torch.empty(rows[0])): train(len(batch))
+"""
+    usual, slow = (estimate_file(script(SETUP + body), "--timeout", 0, "--", speed) for speed in ("usual", "slow"))
+    assert (slow["steps_watched"], slow["memory"]) == (usual["steps_watched"], usual["memory"])
+    assert slow["memory"]["verdict"] == "fits"
 
 
 @pytest.mark.parametrize("ending", ["assert False, 'accuracy too low'", "import os; os.abort()"])
@@ -80,7 +91,7 @@ for batch in loader: train(len(batch) * 100)
 @pytest.mark.parametrize(("longest", "workers", "verdict"), [(20_000, 0, "fits"), (300_000, 2, "does_not_fit")])
 def test_the_loaders_largest_batch_is_traced(script, longest, workers, verdict):
     path = script(SETUP + LOADED.format(longest=longest, dataset="lengths", workers=workers))
-    result = estimate_file(path, "--look-ahead", 300)
+    result = estimate_file(path)
     assert result["memory"]["verdict"] == verdict
     assert result["memory"]["peak_allocated_bytes"] == pytest.approx(longest * 100 / GIB_ROWS * 2**30, rel=0.01)
     assert result["matmul_flops"] == pytest.approx((150 + longest / 3000) * 100 * ROW, rel=0.05)
@@ -96,7 +107,7 @@ lengths = [random.randint(100, 200) for _ in range(3000)]; lengths[{place}] = 20
 loader = torch.utils.data.DataLoader(lengths, collate_fn=lambda rows: torch.empty(rows[0])); {before}
 for batch in loader: train(len(batch) * 100)
 """
-    memory = estimate_file(script(SETUP + body), "--look-ahead", 300)["memory"]
+    memory = estimate_file(script(SETUP + body))["memory"]
     assert memory["verdict"] == verdict
     assert (memory["peak_allocated_bytes"] > 2e6 / GIB_ROWS * 2**30) == (verdict == "fits")
 

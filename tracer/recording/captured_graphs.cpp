@@ -1,7 +1,7 @@
 // CUDA graphs that a script captures itself. The capture stays in the log, as warm-up; each replay is a copy of it.
 
 #include "steptime/error.h"
-#include "steptime/recorder.h"
+#include "tracer/recording/recorder.h"
 
 namespace steptime {
 
@@ -25,7 +25,7 @@ Recorder::Captured Recorder::end_capture() {
   for (const TopLevelCall& call : top_level_calls_) {
     if (call.progress.events >= capture.position) graph.calls.push_back(call);
   }
-  finder_.start_over();
+  watch_.start_over();
   return {.graph = static_cast<int>(graphs_.size()) - 1, .scratch_bytes = capture.peak_bytes - allocated_bytes()};
 }
 

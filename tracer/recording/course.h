@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "steptime/step_finder.h"
+#include "tracer/recording/step_finder.h"
 
 namespace steptime {
 
@@ -16,7 +16,7 @@ namespace steptime {
           .shapes = after.shapes - before.shapes,
           .resident_bytes = after.resident_bytes - before.resident_bytes,
           .work = after.work - before.work,
-          .seconds = after.seconds - before.seconds,
+          .effort = after.effort - before.effort,
           .passes = after.passes - before.passes};
 }
 

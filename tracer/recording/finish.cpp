@@ -4,9 +4,9 @@
 
 #include "steptime/error.h"
 #include "steptime/ranks.h"
-#include "steptime/recorder.h"
 #include "tracer/recording/course.h"
 #include "tracer/recording/log.h"
+#include "tracer/recording/recorder.h"
 #include "tracer/recording/step_choice.h"
 
 namespace steptime {
@@ -56,21 +56,6 @@ std::vector<DataLoading> Recorder::loaders_between(std::size_t begin, std::size_
   return loaders;
 }
 
-bool Recorder::note_trial_step(double share) {
-  const std::vector<Progress> edges = finder_.later_edges();
-  if (const std::size_t count = edges.size(); count > 1 && finder_.settled()) {
-    const FoundSteps found = finder_.settled().value_or(FoundSteps());
-    std::size_t as_busy = 0;
-    for (std::size_t step = 0; step + 1 < found.watched.size(); ++step)
-      as_busy += done_in(found.watched, step).launches >= done_in(edges, count - 2).launches ? 1 : 0;
-    const Progress before = count > 2 ? edges[count - 3] : found.watched.back();
-    const bool busier = done_in(edges, count - 2).launches > edges[count - 2].launches - before.launches;
-    if (busier && 2 * as_busy < found.watched.size() - 1) return false;
-  }
-  trial_shares_[edges.size()] = share;
-  return true;
-}
-
 // A loader is started, and passes without gradients run until a later batch comes. A rollout or a teacher differs: the
 // batch that it ran on is then trained on.
 bool Recorder::validates_between(std::size_t begin, std::size_t end) const {
@@ -117,7 +102,7 @@ std::vector<Assumption> Recorder::assumptions_before(std::size_t position) const
 
 FirstExchanges Recorder::first_exchanges(const FoundSteps& found, std::size_t begin, std::size_t end) const {
   std::vector<Progress> edges = found.watched;
-  std::ranges::copy(finder_.later_edges(), std::back_inserter(edges));
+  std::ranges::copy(watch_.later_edges(), std::back_inserter(edges));
   const auto steps_before = std::ranges::upper_bound(edges, begin, {}, &Progress::events) - edges.begin();
   std::vector<std::int64_t> by_operator(header_.operators.size());
   for (std::size_t i = 0; i < end; ++i) {
@@ -151,7 +136,7 @@ void Recorder::add_repeats(Step& step, std::size_t begin, std::size_t end) const
 
 Trace Recorder::finish(std::string source, std::string torch_version) {
   traced_ = true;
-  std::optional<FoundSteps> found = finder_.conclude();
+  std::optional<FoundSteps> found = watch_.steps();
   if (!found) {
     throw InputError(progress_.launches == 0
                          ? "no step found: nothing ran on the GPU. Move the model and its inputs there with .cuda()"
@@ -163,11 +148,11 @@ Trace Recorder::finish(std::string source, std::string torch_version) {
     const bool began = !top_level_calls_.empty() && top_level_calls_[0].progress.launches < found->edges[0].launches;
     selection = last_steps(*found, began ? top_level_calls_[0].progress : start_);
   } else {
-    WatchedRun run{.found = *found, .edges = found->watched, .survey = survey_};
-    std::ranges::copy(finder_.later_edges(), std::back_inserter(run.edges));
+    WatchedRun run{.found = *found, .edges = found->watched, .survey = watch_.survey()};
+    std::ranges::copy(watch_.later_edges(), std::back_inserter(run.edges));
     run.edges.push_back(now());
     run.peaks = peaks_between(log_, run.edges);
-    for (const auto& [later, share] : trial_shares_) run.trial_shares[run.watched_steps() + later - 1] = share;
+    for (const auto& [later, share] : watch_.trial_shares()) run.trial_shares[run.watched_steps() + later - 1] = share;
     run.short_batches = short_batches();
     for (std::size_t step = 0; found->rule != StepRule::forward && step + 1 < run.edges.size(); ++step) {
       if (validates_between(run.edges[step].events, run.edges[step + 1].events)) run.validations.insert(step);

@@ -5,7 +5,7 @@
 #include <span>
 #include <unordered_map>
 
-#include "steptime/recorder.h"
+#include "tracer/recording/recorder.h"
 
 namespace steptime {
 

@@ -1,41 +1,13 @@
-#include "steptime/recorder.h"
-
-#include <sys/syscall.h>
-#include <unistd.h>
+#include "tracer/recording/recorder.h"
 
 #include <algorithm>
-#include <atomic>
-#include <chrono>
 #include <cstdlib>
-#include <fstream>
 #include <utility>
 
 #include "tracer/recording/log.h"
 
 namespace steptime {
 namespace {
-
-std::atomic<pid_t> backward_thread = 0;
-
-// 0 where the kernel keeps no such figures.
-double seconds_waited_by(pid_t thread) {
-  double running_ns = 0;
-  double waiting_ns = 0;
-  std::ifstream("/proc/self/task/" + std::to_string(thread) + "/schedstat") >> running_ns >> waiting_ns;
-  return waiting_ns / 1e9;
-}
-
-// A clock that stands still while the step waits for a core, so that a busy machine watches as many steps.
-double own_seconds() {
-  const double waited = seconds_waited_by(::getpid()) + (backward_thread != 0 ? seconds_waited_by(backward_thread) : 0);
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count() - waited;
-}
-
-// For the thread that runs backward passes while the main one waits.
-void count_this_threads_waits() {
-  thread_local const auto thread = static_cast<pid_t>(::syscall(SYS_gettid));
-  if (backward_thread == 0 && thread != ::getpid()) backward_thread = thread;
-}
 
 // Scalars are left out: a learning rate changes each step, and the work does not.
 std::uint64_t shape_hash(const Operator& op) {
@@ -69,21 +41,23 @@ int index_in(std::vector<T>& items, const T& item) {
 
 }  // namespace
 
-Recorder::Recorder(GpuIdentity gpu) : clock_origin_(own_seconds()) {
+Recorder::Recorder(GpuIdentity gpu) {
   header_.gpu = std::move(gpu);
   header_.modules.emplace_back();
 }
 
 void Recorder::set_compiling(bool compiling) {
-  if (std::exchange(compiling_, compiling) != compiling) clock_origin_ += compiling ? -own_seconds() : own_seconds();
+  compiling_ = compiling;
+  watch_.beat();
 }
 
 void Recorder::note_traced_peer() {
   has_traced_peers_ = true;
-  finder_.watch_no_further();
+  watch_.keep_in_step_with_peers();
 }
 
 int Recorder::add_operator(Operator op) {
+  if (!compiling_) watch_.count(effort_of_new_operator);
   digests_.push_back({.shapes = shape_hash(op), .bytes = bytes_touched(op)});
   header_.operators.push_back(std::move(op));
   return static_cast<int>(header_.operators.size()) - 1;
@@ -91,7 +65,6 @@ int Recorder::add_operator(Operator op) {
 
 void Recorder::launch(int op, const CallContext& context) {
   if (compiling_) return;
-  if (context.in_backward) count_this_threads_waits();
   log_launch({.op = op,
               .module = module_of(context),
               .phase = phase_of(context),
@@ -107,6 +80,7 @@ void Recorder::log_launch(Launch launch) {
     graph_part_ = GraphPart::later;
   }
   log_.emplace_back(launch);
+  watch_.count(effort_of_launch);
   progress_.shapes += digests_.at(launch.op).shapes + static_cast<std::uint64_t>(launch.graph);
   progress_.work += digests_.at(launch.op).bytes;
   if (header_.operators[launch.op].runs_on_host()) return;
@@ -129,8 +103,10 @@ void Recorder::sync(const SyncSite& site, const CallContext& context, int stream
 
 void Recorder::note_upload(const std::string& location) {
   if (compiling_) return;
-  if (auto* launch = std::get_if<Launch>(&log_.back()))
-    launch->site = index_in(header_.launch_sites, {.kind = LaunchSite::Kind::upload, .location = location});
+  auto* launch = std::get_if<Launch>(&log_.back());
+  if (launch == nullptr) return;
+  launch->site = index_in(header_.launch_sites, {.kind = LaunchSite::Kind::upload, .location = location});
+  watch_.count(static_cast<Effort>(header_.operators[launch->op].inputs().back()->bytes()) / uploaded_bytes_per_effort);
 }
 
 void Recorder::rename_upload_sync(std::string cause) {
@@ -232,6 +208,7 @@ void Recorder::mark_token(int token) {
   // Where the run has only this generation, its step begins here.
   if (token == 0) top_level_calls_.push_back({.progress = now(), .module = 0, .samples = 0, .follows_backward = false});
   log_.emplace_back(TokenMark{.token = token});
+  watch_.beat();  // a long generation is no hang
 }
 
 void Recorder::leave_module(std::uint64_t next_node) {
@@ -290,7 +267,7 @@ void Recorder::begin_optimizer(std::optional<LaunchSite> site) {
   optimizer_site_ = std::move(site);
 }
 
-bool Recorder::boundary(StepRule rule, std::uint64_t key) {
+Directive Recorder::boundary(StepRule rule, std::uint64_t key) {
   boundaries_.push_back({.rule = rule, .position = log_.size()});
   if (rule == StepRule::backward && backward_end_) {
     // DDP and FSDP finish their work in callbacks, which belong to no node.
@@ -308,15 +285,12 @@ bool Recorder::boundary(StepRule rule, std::uint64_t key) {
     if (rule == StepRule::marker) backward_end_.reset();
     if (backward_end_) backward_end_ = log_.size();
   }
-  if (capture_) return false;
+  if (capture_) return Directive::go_on;
   // PyTorch has a capture's warm-up steps run on a side stream.
-  if (rule != StepRule::marker && header_.world.gpus == 1 && last_stream_ != 0) finder_.expect_capture();
+  if (rule != StepRule::marker && header_.world.gpus == 1 && last_stream_ != 0) watch_.expect_capture();
   // Such a step is long, and compiled code may take several to settle.
-  if (declared_.samples > 0 && rule == StepRule::optimizer && !header_.compiled) finder_.expect_steady();
-  Progress reached = now();
-  reached.seconds = own_seconds() - clock_origin_;
-  finder_.add(rule, key, reached);
-  return finder_.settled().has_value();
+  if (declared_.samples > 0 && rule == StepRule::optimizer && !header_.compiled) watch_.expect_steady();
+  return watch_.at_boundary(rule, key, now());
 }
 
 void Recorder::restart() {
@@ -329,12 +303,10 @@ void Recorder::restart() {
   batches_.clear();
   repeats_.clear();
   site_from_node_.clear();
-  survey_ = {};
-  trial_shares_.clear();
   progress_.launches = 0;
   progress_.work = 0;
   start_ = now();
-  finder_ = {};
+  watch_.reset();
   top_level_calls_.clear();
   module_from_node_.clear();
   backward_end_.reset();

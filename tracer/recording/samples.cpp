@@ -1,7 +1,7 @@
 // How many samples and tokens a step holds: by what its loader served, else by what its model consumed.
 #include <algorithm>
 
-#include "steptime/recorder.h"
+#include "tracer/recording/recorder.h"
 
 namespace steptime {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "steptime/recorder.h"
+#include "tracer/recording/recorder.h"
 
 namespace steptime {
 
@@ -13,7 +13,7 @@ struct WatchedRun {
   // Those of `found`, then the ends of any later steps, then the end of the log.
   std::vector<Progress> edges;
   std::vector<std::int64_t> peaks;             // of allocated bytes, between each two edges
-  std::map<std::size_t, double> trial_shares;  // by step: see Recorder::note_trial_step()
+  std::map<std::size_t, double> trial_shares;  // by step: see TrialBatch::share
   LoaderSurvey survey;
   std::set<std::size_t> validations{};  // the steps that hold a pass through a loader without gradients
   std::size_t short_batches = 0;        // as an epoch's last often is

@@ -53,12 +53,10 @@ void leave() {
 void begin_explicit_steps() {
   const SessionLock session;
   session->recorder.restart();
-  session->recorder.finder().expect(StepRule::marker);
+  session->recorder.watch().expect(StepRule::marker);
   set_running_a_step(true);
 }
 
 void end_explicit_steps() { set_running_a_step(false); }
-
-bool pass_boundary(StepRule rule, std::uint64_t key) { return SessionLock()->recorder.boundary(rule, key); }
 
 }  // namespace steptime::vgpu

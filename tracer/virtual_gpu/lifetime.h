@@ -13,7 +13,4 @@ void leave();
 void begin_explicit_steps();
 void end_explicit_steps();
 
-// True once the steps are settled.
-[[nodiscard]] bool pass_boundary(StepRule rule, std::uint64_t key);
-
 }  // namespace steptime::vgpu

@@ -13,7 +13,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "steptime/recorder.h"
+#include "tracer/recording/recorder.h"
 
 namespace steptime::vgpu {
 

@@ -17,7 +17,7 @@ Trace VirtualGpu::trace(const std::function<void()>& step, const std::string& na
   const auto end = c10::make_scope_exit(vgpu::end_explicit_steps);
   for (int call = 0; call < most_explicit_steps; ++call) {
     step();
-    if (vgpu::pass_boundary(StepRule::marker, 0)) break;
+    if (vgpu::SessionLock()->recorder.boundary(StepRule::marker, 0) == Directive::stop) break;
   }
   return vgpu::SessionLock()->recorder.finish(name, TORCH_VERSION);
 }

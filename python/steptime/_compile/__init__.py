@@ -30,8 +30,6 @@ class Compiler:
         self._is_eager = False
         self._has_hooks = False
         self._compiled: dict[int, Callable[..., Any] | None] = {}
-        self.on_progress: Callable[[], None] = lambda: None
-        self.at_work = 0  # compilations under way
 
     @property
     def compiles_models(self) -> bool:
@@ -113,9 +111,5 @@ class Compiler:
             self._patches.callback(torch.compiler.reset)  # or a later run on a real GPU would call the stand-ins
             inductor.stand_in_for_triton(self._patches)
             self._has_hooks = True
-        self.at_work += 1
-        try:
-            with inductor.apart_from_the_step(self._gpu, self.on_progress):
-                yield
-        finally:
-            self.at_work -= 1
+        with inductor.apart_from_the_step(self._gpu):
+            yield

@@ -120,17 +120,15 @@ def _own_version() -> str:
 
 
 @contextlib.contextmanager
-def apart_from_the_step(gpu: dict[str, Any], on_progress: Callable[[], None]) -> Iterator[None]:
+def apart_from_the_step(gpu: dict[str, Any]) -> Iterator[None]:
     """Nothing in this scope is traced, and Inductor's cache is steptime's own."""
     major, minor = gpu["compute_capability"]
     folder = cache_folder() / f"inductor-{_own_version()}" / f"sm{major}{minor}x{gpu['sm_count']}"
     with Patches() as patches:
         patches.set_environment("TORCHINDUCTOR_CACHE_DIR", str(folder))
         patches.set_environment("TRITON_CACHE_DIR", str(folder / "triton"))
-        patches.callback(on_progress)
         patches.callback(_tracer.set_compiling, False)
         _tracer.set_compiling(True)
-        on_progress()
         yield
 
 

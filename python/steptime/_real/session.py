@@ -45,7 +45,7 @@ class RealRun(ScriptRun):
         self._job = job
         self._on_cpu = job["gpu"]["id"] == "cpu"
         self._clock: Clock = CpuClock() if self._on_cpu else GpuClock()
-        self._hooks = StepMarks(self._clock, self._on_boundary, self._on_step)
+        self._hooks = StepMarks(self._clock, self._obey, self._on_step)
         self._patches = Patches()
         self._compiled = False
         self._timing_began: float | None = None
@@ -69,7 +69,7 @@ class RealRun(ScriptRun):
         else:
             patches.set(torch, "compile", self._noting_use(torch.compile))
         checked(library.begin_observing(encode(json.dumps(self._job["gpu"]))))
-        _tracer.watch(False, self._job["watch"])
+        _tracer.watch(False, self._job["watch"], False, 0)
         self._hooks.install(patches)
         when_imported(patches, "transformers.generation.utils", self._make_generation_one_pass)
         patches.enter_context(self._files)
@@ -124,16 +124,21 @@ class RealRun(ScriptRun):
             dismiss_followers()
         super()._end(outcome, text)
 
-    def _on_boundary(self, settled: bool) -> None:
+    def _heartbeats(self) -> int:
+        return super()._heartbeats() + self._steps_run
+
+    def _obey(self, directive: _tracer.Directive) -> None:
+        """Where the watch has seen enough, the recording ends and the timing begins."""
         self._ranks = max(self._ranks, world_size())
-        if self._stopping or not settled or self._job["steps"] == 0:
-            return self._stop_if(settled, self._hooks.updates)
+        if directive != _tracer.Directive.STOP:
+            return
+        if self._stopping or self._job["steps"] == 0 or _tracer.launches() == 0:
+            return self._stop()
         self._hooks.stop_recording()
         self._clock.reset_peaks()
-        self._timing_began = self._last_progress = time.monotonic()
+        self._timing_began = time.monotonic()
 
     def _on_step(self) -> None:
-        self._last_progress = time.monotonic()
         self._steps_run += 1
         if self._stopping:
             self._stop()

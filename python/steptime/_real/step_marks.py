@@ -10,7 +10,7 @@ import torch
 
 from .. import _process, _tracer
 from .._hooks import StepHooks
-from .._tracer import StepRule
+from .._tracer import Directive, StepRule
 from . import library
 from .clocks import Clock
 
@@ -36,8 +36,8 @@ class Mark(NamedTuple):
 class StepMarks(StepHooks):
     """Until stop_recording(), these are the tracer's hooks as well. After it, `on_step` is called as each step ends."""
 
-    def __init__(self, clock: Clock, on_boundary: Callable[[bool], None], on_step: Callable[[], None]) -> None:
-        super().__init__(on_boundary)
+    def __init__(self, clock: Clock, obey: Callable[[Directive], None], on_step: Callable[[], None]) -> None:
+        super().__init__(obey)
         self._clock, self._on_step = clock, on_step
         self._marks: list[Mark] = []
         self._busy_keys: set[tuple[StepRule, int]] = set()

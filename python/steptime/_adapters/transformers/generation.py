@@ -36,7 +36,6 @@ def patch_generation(patches: Patches, hooks: StepHooks, generation: ModuleType)
         nonlocal tokens
         tokens += 1
         _tracer.mark_token(tokens)
-        hooks.on_boundary(False)  # a long generation is no hang
         return check_for_stop(*args, **kwargs)
 
     if check_beams := getattr(generation.GenerationMixin, "_check_early_stop_heuristic", None):

@@ -9,8 +9,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "steptime/step_finder.h"
 #include "steptime/trace.h"
+#include "tracer/recording/watch.h"
 
 namespace steptime {
 
@@ -31,14 +31,6 @@ struct LogBoundary {
 struct BlockLabel {
   Role role = Role::other;
   int module = Allocate::no_module;
-};
-
-// What a look through the DataLoaders that feed the steps found.
-struct LoaderSurvey {
-  std::int64_t batches = 0;  // served or looked at; 0 where there was no look
-  bool sizes_differ = false;
-  bool complete = false;        // it went through a whole epoch
-  bool largest_traced = false;  // a step ran on the largest of them
 };
 
 // What a program that steptime itself wrote knows of its step.
@@ -98,10 +90,6 @@ class Recorder {
                            std::uint64_t next_node);
   // `samples` is 0 where unknown.
   void note_batch(const DataLoading& loader, std::int64_t samples = 0, bool begins_epoch = false);
-  void note_survey(const LoaderSurvey& survey) { survey_ = survey; }
-  // Says that the step just ended, after the steps were settled, stands for batches that were only looked at: `share`
-  // of them for each that was served. False, with nothing noted, where it also held rarer work, such as a checkpoint.
-  bool note_trial_step(double share);
   [[nodiscard]] std::size_t position() const { return log_.size(); }
 
   void mark_token(int token);
@@ -135,11 +123,10 @@ class Recorder {
   void read_gpu_property(const std::string& name) { header_.gpu_properties_read.insert(name); }
   void assume(const Assumption& assumption);
 
-  [[nodiscard]] StepFinder& finder() { return finder_; }
+  [[nodiscard]] Watch& watch() { return watch_; }
   void begin_optimizer(std::optional<LaunchSite> site = std::nullopt);
   [[nodiscard]] bool in_optimizer() const { return optimizer_start_.has_value(); }
-  // True once the steps are settled.
-  bool boundary(StepRule rule, std::uint64_t key);
+  Directive boundary(StepRule rule, std::uint64_t key);
 
   // Starts looking for steps anew. What came before is their set-up, unless a trace was made of it.
   void restart();
@@ -212,9 +199,8 @@ class Recorder {
   std::deque<Event> log_;
   Progress start_;
   Progress progress_;
-  StepFinder finder_;
+  Watch watch_;
   int host_calls_ = 0;
-  double clock_origin_ = 0;  // moves on by the time that compiling takes
   bool compiling_ = false;
   bool keeps_last_steps_ = false;
   bool has_traced_peers_ = false;
@@ -236,8 +222,6 @@ class Recorder {
   std::map<std::uint64_t, int> site_from_node_;
   std::optional<LaunchSite> optimizer_site_;
   std::vector<Batch> batches_;
-  LoaderSurvey survey_;
-  std::map<std::size_t, double> trial_shares_;  // by the count of later steps
 
   std::vector<int> module_stack_;
   std::map<std::uint64_t, int> module_from_node_;
