@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <set>
 
-#include "estimator/plan/layouts.h"
+#include "estimator/plan/screening.h"
 
 namespace steptime {
 namespace {
@@ -27,7 +27,7 @@ Combination with_layout(Combination combination, const Layout& layout) {
   return combination;
 }
 
-// The closed form errs alike for those of one family.
+// Screening errs alike for the layouts of one family.
 auto family_of(const Layout& layout) { return std::pair(layout.pp > 1, layout.fsdp > 1); }
 
 void correct_by(const Candidate& estimated, const Result& direct, std::vector<Candidate>& candidates) {
@@ -144,8 +144,10 @@ class Search {
       try {
         const Probe figures(probe(probed), probed, request_.devices[device], options);
         for (const Layout& layout : alike) {
-          Candidate& candidate = candidates_[device].emplace_back(Candidate{
-              .layout = layout, .combination = with_layout(setting_, layout), .screened = figures.screen(layout)});
+          Candidate& candidate =
+              candidates_[device].emplace_back(Candidate{.layout = layout,
+                                                         .combination = with_layout(setting_, layout),
+                                                         .screened = steptime::screen(figures, layout)});
           candidate.combination.gpu = request_.devices[device].identity;
           candidate.combination.result = candidate.screened;
           candidate.combination.tokens = candidate.screened.tokens;

@@ -74,6 +74,14 @@ std::string Layout::degrees() const {
   return text.empty() ? "ddp=1" : text;
 }
 
+std::vector<std::int64_t> layers_by_stage(std::int64_t layers, int stages) {
+  if (layers < stages)
+    throw InputError(fmt::format("pp={} needs as many layers, and the model has {}", stages, layers));
+  std::vector<std::int64_t> counts(stages, layers / stages);
+  for (std::int64_t stage = 1; stage <= layers % stages; ++stage) ++counts.at(stage);
+  return counts;
+}
+
 std::vector<Layout> valid_layouts(const ModelSizes& model, World world, const LayoutSearch& search) {
   constexpr int most_stages = 16;
   constexpr int least_context = 8192;  // tokens on a GPU; with fewer, splitting them only adds traffic
