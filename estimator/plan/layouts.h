@@ -44,6 +44,7 @@ struct ModelSizes {
   double expert_parameters = 0;  // of those in a block
   double outer_parameters = 0;
 
+  [[nodiscard]] double trained_share() const { return trained_in_block / block_parameters; }
   // Of a block, as one GPU works with them: those that every token meets, and the experts'.
   [[nodiscard]] double dense_parameters(const Layout& layout) const {
     return (block_parameters - expert_parameters) / layout.tp;

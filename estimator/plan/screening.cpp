@@ -90,13 +90,18 @@ double growth_by(const Event& event) {
 void read_activations(Probe& probe, const Step& pass, const Trace& trace) {
   double held = 0;
   double peak = 0;
-  std::map<int, double> at_block;
+  std::map<int, double> at_block;    // as the forward pass enters each
+  std::optional<double> going_back;  // as the backward pass enters the last
   for (const Event& event : pass.events) {
     held += growth_by(event);
     peak = std::max(peak, held);
     const auto* launch = std::get_if<Launch>(&event);
-    if (const auto block = launch != nullptr ? block_of(trace.modules[launch->module]) : std::nullopt)
-      at_block.try_emplace(*block, held);
+    const auto block = launch != nullptr ? block_of(trace.modules[launch->module]) : std::nullopt;
+    if (!block) continue;
+    at_block.try_emplace(*block, held);
+    if (launch->phase != Phase::backward) continue;
+    going_back = going_back.value_or(held);
+    probe.backward_bytes = std::max(probe.backward_bytes, held - *going_back);
   }
   probe.block_activations = at_block[1] - at_block[0];
   probe.exit_bytes = peak - (probe_blocks * probe.block_activations);
@@ -157,9 +162,11 @@ Probe::Probe(const Trace& trace, const Layout& layout, const Device& on, const E
     const Operator& op = trace.operators[launch.op];
     if (op.name == "nccl::reduce_scatter") gradient_bytes = element_bytes(op.inputs().at(0)->dtype);
   }
-  for (const Event& event : first.events) whole_bytes += growth_by(event);
+  // The first pass leaves whole weights and gradients behind. A split embedding's gradient is larger than its share.
+  for (const Event& event : first.events) outer_gradient_bytes += growth_by(event);
   const double outer = model.outer_parameters / layout.tp;
-  whole_bytes /= (probe_blocks * (model.dense_parameters(layout) + model.routed_parameters(layout))) + outer;
+  const double in_blocks = probe_blocks * (model.dense_parameters(layout) + model.routed_parameters(layout));
+  outer_gradient_bytes -= ((in_blocks + outer) * weight_bytes) + (in_blocks * model.trained_share() * gradient_bytes);
   sharded_parameters = ((probe_blocks * model.block_parameters / layout.tp) + outer) / layout.shards();
   lasting_bytes = static_cast<double>(usual_step(trace.steps).resident_bytes);
 }

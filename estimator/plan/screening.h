@@ -28,13 +28,14 @@ struct Probe {
   Part entry;  // what comes before the blocks
   Part exit;   // and after them, with the loss
   OperatorCost update;
-  double weight_bytes = 2;        // of a parameter, as it is gathered
-  double gradient_bytes = 4;      // and as it is reduced
-  double whole_bytes = 0;         // for each parameter that is kept whole between passes, with its gradient
-  double sharded_parameters = 0;  // of the whole probe, in this GPU's shard
-  double lasting_bytes = 0;       // between steps
-  double block_activations = 0;   // bytes
-  double exit_bytes = 0;          // at the peak, beyond the blocks' activations
+  double weight_bytes = 2;          // of a parameter, as it is gathered
+  double gradient_bytes = 4;        // and as it is reduced
+  double outer_gradient_bytes = 0;  // kept between passes, for the weights outside the blocks
+  double sharded_parameters = 0;    // of the whole probe, in this GPU's shard
+  double lasting_bytes = 0;         // between steps
+  double block_activations = 0;     // bytes
+  double backward_bytes = 0;        // what a block's backward pass needs beyond those
+  double exit_bytes = 0;            // at the peak, beyond the blocks' activations
 };
 
 struct SyntheticStep {

@@ -14,9 +14,10 @@ enum SyntheticStream : std::uint8_t { main_stream, gathering, reducing, replicat
 
 // The weights that FSDP gathers and reduces together: a block's, or those outside the blocks.
 struct ShardedUnit {
-  double parameters = 0;  // as this GPU works with them
-  double trained = 0;     // of those
-  double shard = 0;       // the parameters that this GPU keeps
+  double parameters = 0;            // as this GPU works with them
+  double trained = 0;               // of those
+  double shard = 0;                 // the parameters that this GPU keeps
+  double whole_gradient_bytes = 0;  // between passes, where they are not reduced after each
   OperatorCost gather{};
   OperatorCost reduce{};
   OperatorCost replicate{};  // sums the shard's gradients over the `ddp` replicas
@@ -30,6 +31,7 @@ class StageWriter {
     const double ends = (is_first() ? 0.5 : 0) + (is_last() ? 0.5 : 0);  // the embedding and the head
     const double outer = model.outer_parameters / layout.tp * ends;
     units_.push_back(unit_of(outer, 0));
+    units_[0].whole_gradient_bytes = probe.outer_gradient_bytes * ends;
     units_.insert(units_.end(), layers_by_stage(model.layers, layout.pp).at(stage),
                   unit_of(model.dense_parameters(layout), model.routed_parameters(layout)));
     held_.resize(units_.size());
@@ -68,8 +70,9 @@ class StageWriter {
 
   [[nodiscard]] ShardedUnit unit_of(double dense, double routed) const {
     using enum Collective::Kind;
-    const double trained_share = probe_.model.trained_in_block / probe_.model.block_parameters;
+    const double trained_share = probe_.model.trained_share();
     ShardedUnit unit{.parameters = dense + routed, .trained = (dense + routed) * trained_share};
+    unit.whole_gradient_bytes = unit.trained * probe_.gradient_bytes;
     const auto add = [&](OperatorCost& sum, Collective::Kind kind, double bytes, int members, int stride) {
       Collective collective{.kind = kind, .bytes = {bytes}};
       for (std::int64_t member = 0; member < members; ++member) collective.ranks.push_back(member * stride);
@@ -194,8 +197,7 @@ class StageWriter {
     launch(std::move(cost));
     const bool is_due = reshards() || pass == layout_.passes - 1;
     if (is_due && layout_.pp == 1) return reduce(index);
-    if (!held_[index].whole_gradient)
-      held_[index].whole_gradient = allocate(unit.parameters * (probe_.whole_bytes - probe_.weight_bytes));
+    if (!held_[index].whole_gradient) held_[index].whole_gradient = allocate(unit.whole_gradient_bytes);
   }
 
   void backward(std::int64_t pass) {
@@ -209,7 +211,7 @@ class StageWriter {
     for (std::size_t unit = units_.size() - 1; unit > 0; --unit) {
       gather(unit, unit - 1);
       if (layout_.checkpointing) launch(probe_.block.forward);
-      use_briefly(probe_.block_activations);
+      use_briefly(layout_.checkpointing ? probe_.block_activations : probe_.backward_bytes);
       free(activations_.front());  // the oldest pass's, and all are of one size
       activations_.pop_front();
       backward_through(probe_.block.backward, unit, pass);

@@ -5,7 +5,7 @@ import json
 import pytest
 import steptime
 import torch
-from support import calls_of, command, estimate_file, result_of, results_of, training_step
+from support import calls_of, command, estimate_file, result_of, training_step
 from torch import nn
 from trace_processor import numbers_from
 
@@ -31,7 +31,8 @@ PIPELINE = """
     optimizer = torch.optim.SGD(nn.ModuleList(parts).parameters())
     batch = torch.empty(passes * ROWS, WIDTH, **half)
     for _ in range(4):
-        schedule.step(*[batch] * (rank == 0), target=batch if rank == ranks - 1 else None, return_outputs=False)
+        inputs = [batch] if rank == 0 else []
+        schedule.step(*inputs, target=batch if rank == ranks - 1 else None, return_outputs=False)
         optimizer.step(); optimizer.zero_grad()
 """
 RELAY = """
@@ -175,14 +176,29 @@ def test_degrees_must_multiply_to_the_gpus(llama):
     assert done.returncode == 2 and "8" in done.stderr.splitlines()[-1]
 
 
-def test_the_search_ends_on_a_direct_estimate(llama):
-    options = llama, "--gpu", "a100", "--gpus", 2, "--size", 2048
-    done = command("plan", *options, "--parallel", "auto", "--global-batch", 4, "--json", "-")
-    assert done.returncode == 0, done.stderr
-    winner, *losers = json.loads(done.stdout)["results"]
-    assert {"zero1=2", "fsdp=2", "tp=2", "pp=2"} <= {each["layout"] for each in (winner, *losers)}
-    assert all(each["samples_per_step"] == 4 and each["loses_by"] for each in losers)
-    assert "bubble" in {each["loses_by"] for each in losers if each["layout"] == "pp=2"}
-    assert "--global-batch-size 4" in winner["trainer_flags"]["megatron"]
-    direct = results_of(json.loads(command("estimate", *options, *winner["arguments"], "--json", "-").stdout))[0]
-    assert winner["step_ms"] == pytest.approx(direct["step_ms"], rel=0.02)
+def test_the_search_agrees_with_direct_estimates_of_the_layouts_that_lose(llama):
+    def plan(*words):
+        options = llama, "--gpu", "a100", "--gpus", 2, "--size", 16384, "--batch-size", 1
+        done = command("plan", *options, *words, "--json", "-")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)["results"]
+
+    winner, *losers = plan("--parallel", "auto", "--global-batch", 16)
+    assert {each["layout"] for each in losers} == {"zero1=2", "fsdp=2", "tp=2", "pp=2", "cp=2"}
+    assert all(each["samples_per_step"] == 16 and each["loses_by"] for each in losers)
+    assert "screened" not in winner["headline_warnings"]
+    assert "--global-batch-size 16" in winner["trainer_flags"]["megatron"]
+    screened = {each["layout"]: each for each in losers if "--checkpointing" not in each["arguments"]}
+    assert screened["pp=2"]["loses_by"] == "bubble"
+    directs = plan("--parallel", "tp=2/pp=2/cp=2", "--micro-batches", 16)
+    assert len(directs) == 3
+    for direct in directs:
+        guess = screened[direct["layout"]]
+        assert "screened" in guess["headline_warnings"]
+        assert guess["step_ms"] == pytest.approx(direct["step_ms"], rel=0.02)
+        assert peak_of(guess) == pytest.approx(peak_of(direct), rel=0.08)
+        assert winner["step_ms"] < direct["step_ms"]
+
+
+def peak_of(result):
+    return result["memory"]["peak_allocated_bytes"]

@@ -177,6 +177,7 @@ class SplitModel:
         def passes() -> None:
             tokens = self._tokens(repeats.passes_run * options.batch_size)
             target = tokens if self._is_last and trains else None
-            schedule.step(*[tokens] * self._is_first, target=target, return_outputs=False)
+            inputs = [tokens] if self._is_first else []  # later stages receive theirs
+            schedule.step(*inputs, target=target, return_outputs=False)
 
         return passes
