@@ -4,6 +4,7 @@ Code that links LibTorch works only with the torch that it was compiled against,
 sees another one. So the wheel ships that part as source.
 """
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -159,3 +160,5 @@ def direct_calls_library() -> Path:
 
 if __name__ == "__main__":
     print(tracer_library(), device_library(), sep="\n")
+    with contextlib.suppress(InputError):  # it needs the CUDA toolkit, and only checks a calibration
+        print(direct_calls_library())

@@ -192,6 +192,4 @@ def test_checkpoints_survive_and_logs_are_real(script, tmp_path):
     )
     assert sorted(os.listdir(tmp_path)) == ["best.pt", "log", "train.py"] and "best.pt" in messages(result, "files")
     assert (tmp_path / "best.pt").read_bytes() == b"real weights"
-    assert (tmp_path / "log").read_text().split()[
-        -1
-    ] == "999"
+    assert (tmp_path / "log").read_text().split()[-1] == "999"

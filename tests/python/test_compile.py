@@ -119,6 +119,12 @@ def test_a_compiled_optimizer_still_ends_the_step(script):
     assert result["phases_ms"]["optimizer"] > 0 and "_foreach_add_" not in calls_of(result)
 
 
+def test_a_script_may_compile_before_anything_has_imported_dynamo(script):
+    """Inductor is then half imported when Dynamo's import ends."""
+    early = 'double = torch.compile(lambda x: 2 * x + 1)\nfor _ in range(9): double(torch.ones(8, device="cuda"))'
+    assert estimate_file(script(early + "; __import__('steptime').mark_step()"))["compiled"]
+
+
 def test_cuda_graphs_spare_the_host(gpu):
     model, x = (
         nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(10))).cuda(),

@@ -66,9 +66,12 @@ def test_a_short_script_is_measured_with_a_warning(script):
     assert len(measured["steps_ms"]) == 2 and "ended early" in warnings_of(measured)
 
 
-def test_a_saved_trace_is_replayed(tmp_path):
-    report = report_of("compare", TRACE, "--device", "cpu", "--steps", 1, "--benchmarks", tmp_path / "kept.jsonl")
+def test_a_saved_trace_is_replayed_and_its_profile_kept(tmp_path):
+    kept = "--benchmarks", tmp_path / "kept.jsonl", "--profile", tmp_path / "profile.json"
+    report = report_of("compare", TRACE, "--device", "cpu", "--steps", 1, *kept)
     measured, benchmark = report["measured"], report["results"][-1]
+    events = json.loads((tmp_path / "profile.json").read_text())["traceEvents"]
+    assert any(event.get("args", {}).get("Input Dims") for event in events)
     assert measured["method"] == "replay" and "not the whole step" in warnings_of(measured)
     assert {row["name"] for row in measured["operators"]} == {row["name"] for row in benchmark["operators"]}
 
@@ -95,6 +98,7 @@ def test_the_direct_calls_compile_and_link():
         (["calibrate", "-o", "missing/device.json"], "cannot write"),
         (["measure", TRACE], "not a Python script"),
         (["measure", __file__, "--steps", "-1"], "cannot be negative"),
+        (["compare", SAMPLES / "profile.json", "--profile", "again.json"], "a profiler file already"),
         (["compare", TRACE, "missing.py"], "cannot read missing.py"),
         (["compare", TRACE, "--benchmarks", "same.json", "--json", "./same.json"], "would be overwritten"),
         (["estimate", __file__, "--gpu", "t4", "--device", "cpu"], "does not go with --gpu t4"),

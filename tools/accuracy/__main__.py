@@ -5,6 +5,7 @@ import collections
 import json
 import re
 import subprocess
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -111,8 +112,8 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=ROOT / "build" / "traces", help="where traces are kept")
     parser.add_argument("--save", action="store_true", help="score: write the ranges, and the table and plot in docs/")
     arguments = parser.parse_args()
-    if missing := [folder for folder in arguments.folders if not folder.is_dir()]:
-        parser.error(f"{missing[0]} is not a folder")
+    if missing := [folder for folder in arguments.folders if not folder.is_dir() and not zipfile.is_zipfile(folder)]:
+        parser.error(f"{missing[0]} is neither a folder nor an archive from tools/gpu-check")
     files = [file for folder in arguments.folders for file in sorted(imported(folder, arguments.cache).rglob("*"))]
     try:
         links, network = WithinNodes(files), BetweenNodes(files)

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import linalg, sparse
 
+from . import SET_ASIDE_SUITE
 from .dataset import OWN_STEPS, Dataset
 from .formulas import HOST_PARTS, Floats, Mask
 from .solver import Loss
@@ -36,6 +37,7 @@ WEIGHTING = {
     "rasbt": (0.05, 0.0, 0.0),
     "rasbt compiled": (0.05, 0.0, 0.0),
     OWN_STEPS: (0.04, 1.0, 0.8),
+    SET_ASIDE_SUITE: (0.04, 0.0, 0.0),
     "profile": (0.12, 0.5, 0.8),
 }
 OPERATOR_WEIGHTING = (0.12, 0.5, 0.5)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import steptime
 
-from . import share_of
+from . import SET_ASIDE_SUITE, share_of
 from .dataset import OWN_STEPS, Dataset, Measurement
 from .fit import Problem
 from .formulas import Floats, Mask
@@ -23,7 +23,7 @@ VISION = ("timm inference", "timm training", "timm compiled", "lambda")
 # The ranges come from these. The others are never fitted to, or are slowed by their hosts.
 RANGED = (*LANGUAGE, *SHARDED, *VISION)
 SCORED: tuple[str, ...] = (*RANGED, "neusight compiled", "tvbench", "lambda DDP", "torchtitan compiled")
-SCORED += ("optimum", "rasbt", "rasbt compiled", OWN_STEPS)
+SCORED += ("optimum", "rasbt", "rasbt compiled", OWN_STEPS, SET_ASIDE_SUITE)
 # Those with several GPUs, so that one can be left out and the suite still be learnt from.
 BY_GPU = ("timm inference", "timm compiled", "neusight", "lambda", "fms_fsdp", "llmfoundry")
 SHOWN_BY_GPU = (*BY_GPU, "neusight compiled", "lambda DDP")
@@ -111,7 +111,7 @@ def host_factors(problem: Problem, weights: Floats, predicted: Floats) -> list[f
     the low factor is a judgement: a fast desktop's single-thread speed over a server's."""
     data = problem.data
     busy = data.counts @ data.kernels.times(weights) + data.fixed
-    waiting = (problem.workloads >= 0) & (busy < 0.7 * predicted)
+    waiting = (problem.workloads >= 0) & (busy < 0.7 * predicted) & (data.column("suite") != SET_ASIDE_SUITE)
     return [0.6, round(float(np.quantile((problem.measured / predicted)[waiting], 0.9)), 3)]
 
 

@@ -24,6 +24,7 @@ class Compare final : public Command {
     syntax.add(json_option(json_));
     pictures_.add_to(syntax);
     syntax.add({"--save-trace", &saved_trace_, "Write the trace with its measured time to this file, for tools/fit"});
+    syntax.add(profile_option(request_.measuring));
     syntax.add(samples_option(request_.options.samples_per_step));
     add_benchmark_options(syntax, choice_);
     script_options_.add_to(syntax);
@@ -31,16 +32,18 @@ class Compare final : public Command {
   }
 
   void run() override {
-    check_counts(request_.measuring, request_.options.samples_per_step);
+    check_measuring(request_.measuring, request_.options.samples_per_step);
     std::vector<std::string> outputs = pictures_.paths(json_);
-    outputs.push_back(saved_trace_);
+    outputs.insert(outputs.end(), {saved_trace_, request_.measuring.profile});
     check_outputs(outputs, paths_, request_.gpu);
     check_apart(outputs, choice_);
-    if (paths_.size() > 1 && !(pictures_.html + pictures_.timeline + saved_trace_).empty())
-      throw InputError("--html, --timeline and --save-trace take one input at a time");
+    if (paths_.size() > 1 && !(pictures_.html + pictures_.timeline + saved_trace_ + request_.measuring.profile).empty())
+      throw InputError("--html, --timeline, --save-trace and --profile take one input at a time");
     if (!request_.gpu.empty() && find_devices(request_.gpu).size() > 1)
       throw InputError("a step is measured on one device; 'steptime estimate' prices it for others");
     std::vector<Input> inputs = open_inputs();
+    if (inputs[0].profile() != nullptr && !request_.measuring.profile.empty())
+      throw InputError("--profile saves a step that is run, and the input is a profiler file already");
     const auto has_several_gpus = [](const Input& input) {
       return (input.fixed_trace() != nullptr ? input.fixed_trace()->world : input.script().world.value_or(World()))
                  .gpus > 1;

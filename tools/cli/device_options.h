@@ -35,7 +35,12 @@ inline void check_apart(const std::vector<std::string>& outputs, const DeviceCho
   return {"--steps", &options.steps, "How many steps to time (default: 20, or fewer where they are slow)"};
 }
 
-inline void check_counts(const MeasureOptions& options, std::int64_t samples) {
+[[nodiscard]] inline Option profile_option(MeasureOptions& options) {
+  return {"--profile", &options.profile, "Also save a PyTorch profiler file of one step, with its shapes"};
+}
+
+inline void check_measuring(const MeasureOptions& options, std::int64_t samples) {
+  if (options.profile == "-") throw InputError("--profile takes the name of a file");
   if (options.steps < 0) throw InputError("the number of steps cannot be negative");
   if (samples < 0) throw InputError("the samples in a step cannot be negative");
 }

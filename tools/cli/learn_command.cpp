@@ -1,8 +1,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <list>
 
 #include "estimator/measure/learning.h"
+#include "estimator/process/child_process.h"
+#include "estimator/process/scratch.h"
 #include "steptime/report.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
@@ -12,11 +15,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Python's zipfile does it, since zlib alone does not read archives.
+fs::path unpack(const fs::path& archive, const Scratch& scratch) {
+  const fs::path folder = scratch.path() / archive.filename();
+  const ChildEnd end = run_child({.module = "_real.unpack", .arguments = {archive, folder}});
+  if (end.status != 0 || end.signal != 0) throw InputError(fmt::format("cannot unpack {}", archive.string()));
+  return folder;
+}
+
 class Learn final : public Command {
  public:
   Syntax syntax() override {
     Syntax syntax{"learn", "Correct a GPU's estimates by timings and steps that were measured on it"};
-    syntax.require({"inputs", &paths_, "Files from compare's --benchmarks and --save-trace, or folders of them"});
+    syntax.require(
+        {"inputs", &paths_, "Files from compare's --benchmarks and --save-trace, or folders or zip archives of them"});
     syntax.add({"--gpu", &gpu_, "The GPU's name, or its file from calibrate (default: the one that they name)"});
     syntax.require({"-o,--output", &output_, "The device file; - for standard output"});
     return syntax;
@@ -24,14 +36,17 @@ class Learn final : public Command {
 
   void run() override {
     std::vector<fs::path> files;
-    for (const std::string& path : paths_) {
+    std::list<Scratch> unpacked;
+    for (fs::path path : paths_) {
+      if (path.extension() == ".zip") path = unpack(path, unpacked.emplace_back());
       if (!fs::is_directory(path)) files.emplace_back(path);
       for (const auto& entry : fs::is_directory(path) ? fs::directory_iterator(path) : fs::directory_iterator()) {
         if (entry.path().extension() == ".json" || entry.path().extension() == ".jsonl") files.push_back(entry.path());
       }
     }
     std::ranges::sort(files);
-    check_outputs({output_}, {files.begin(), files.end()}, gpu_);
+    check_outputs({output_}, paths_, gpu_);
+    check_outputs({output_}, {files.begin(), files.end()});
     const Calibrated result = learn(files, gpu_.empty() ? std::nullopt : std::optional(find_device(gpu_)));
     emit(output_, result.device.file_text,
          fmt::format("{}\nUse it with --gpu {}\n", result.summary, printable(output_)));

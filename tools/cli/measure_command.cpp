@@ -16,7 +16,7 @@ class Measure final : public Command {
     syntax.add(device_option(device_));
     syntax.add(steps_option(options_));
     syntax.add(json_option(json_));
-    syntax.add({"--profile", &options_.profile, "Also save a PyTorch profiler file of one step"});
+    syntax.add(profile_option(options_));
     syntax.add(samples_option(samples_));
     script_options_.add_to(syntax);
     return syntax;
@@ -24,8 +24,7 @@ class Measure final : public Command {
 
   void run() override {
     const DeviceKind kind = device_kind_named(device_);
-    check_counts(options_, samples_);
-    if (options_.profile == "-") throw InputError("--profile takes the name of a file");
+    check_measuring(options_, samples_);
     check_outputs({json_, options_.profile}, {path_});
     const Input input(script_options_.script_at(path_));
     if (!input.is_script())

@@ -5,6 +5,7 @@ Every use of their private names is in inductor.py.
 
 import contextlib
 import functools
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -58,6 +59,9 @@ class Compiler:
                 "torch.compile does not support this GPU, and would raise an error: it needs compute capability 7.0, "
                 f"not {major}.{minor}"
             )
+        # Only if it is loaded: resetting imports Inductor, which fails while Inductor is itself importing Dynamo.
+        if "torch._dynamo" in sys.modules:
+            torch.compiler.reset()
         # Importing Dynamo takes seconds, which a script without it is spared.
         when_imported(patches, "torch._dynamo", lambda _: self._prepare_dynamo())
 
@@ -99,7 +103,6 @@ class Compiler:
         )
 
     def _prepare_dynamo(self) -> None:
-        torch.compiler.reset()
         try:
             inductor.watch_compilation(self._patches, self._compiling)
         except (AttributeError, ImportError) as error:

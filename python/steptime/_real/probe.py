@@ -23,7 +23,7 @@ def _first_match(pattern: str, path: Path) -> str | None:
     return None
 
 
-def _describe_cpu() -> dict[str, Any]:
+def describe_cpu() -> dict[str, Any]:
     import torch
 
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
@@ -41,7 +41,7 @@ def _describe_cpu() -> dict[str, Any]:
     return {"hardware": hardware, "versions": versions}
 
 
-def _describe_gpu() -> dict[str, Any]:
+def describe_gpu() -> dict[str, Any]:
     import torch
 
     with warnings.catch_warnings(record=True) as reasons:
@@ -76,7 +76,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     scratch, kind = sys.argv[1:]
     try:
-        Path(scratch, "setup.json").write_text(json.dumps(_describe_cpu() if kind == "cpu" else _describe_gpu()))
+        Path(scratch, "setup.json").write_text(json.dumps(describe_cpu() if kind == "cpu" else describe_gpu()))
     except (InputError, ImportError, RuntimeError) as error:
         Path(scratch, "input-error").write_text(str(error).partition("\n")[0])
     os._exit(0)  # unloading torch takes longer than the rest

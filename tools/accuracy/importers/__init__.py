@@ -5,8 +5,10 @@ import csv
 import json
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
+from .. import SET_ASIDE_FOLDER, share_of
 from .operators import import_collectives, import_operators
 from .steps import Step, read_steps
 from .traces import trace_path, trace_steps
@@ -36,8 +38,21 @@ def import_profiles(folder: Path, target: Path) -> None:
         shutil.copyfile(folder / "traces" / name, family / name)
 
 
+def import_archive(archive: Path, target: Path) -> Path:
+    """From tools/gpu-check. Of the steps set aside only the traces are taken, whose label keeps them out of the fit."""
+    shutil.rmtree(target, ignore_errors=True)
+    with zipfile.ZipFile(archive) as packed:
+        for name in packed.namelist():
+            is_set_aside = name.startswith(f"{SET_ASIDE_FOLDER}/")
+            if not name.startswith("records/") and (name.endswith(".json") or not is_set_aside):
+                packed.extract(name, target)
+    return target
+
+
 def imported(folder: Path, cache: Path) -> Path:
-    """A folder of steptime's own files: this one, unless it holds the public tables."""
+    """A folder of steptime's own files: this one, unless it is an archive or holds the public tables."""
+    if zipfile.is_zipfile(folder):
+        return import_archive(folder, cache / "archives" / f"{folder.stem}-{share_of(str(folder.resolve())):.8f}")
     if not (folder / "recipes.py").is_file():
         return folder
     target = cache / "imported"
