@@ -14,7 +14,7 @@ import steptime
 import timm
 import torchvision
 import transformers
-from steptime._named_models import Options, build_step
+from steptime._named_models import build_step, parse_options
 
 ARCHITECTURES = {
     "dense": "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neox gptj opt bloom falcon olmo2 "
@@ -41,7 +41,7 @@ def all_models() -> list[str]:
 def fault_of(model: str) -> str | None:
     try:
         with steptime.VirtualGpu("h100") as gpu:
-            trace = gpu.trace(build_step(model, Options(batch_size=2)))
+            trace = gpu.trace(build_step(model, parse_options([model, "--batch-size=2"])))
         result = steptime.estimate(trace).to_dict()["results"][0]
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

@@ -8,7 +8,7 @@
 namespace steptime {
 namespace {
 
-constexpr Capability oldest_for_inductor{.major = 7, .minor = 0};  // python/steptime/_compile has the same limit
+constexpr Capability oldest_for_inductor{.major = 7, .minor = 0};
 constexpr Capability ampere{.major = 8, .minor = 0};
 constexpr Capability ada{.major = 8, .minor = 9};
 
@@ -155,6 +155,13 @@ std::vector<std::string> reasons_to_retrace(const Trace& trace, const GpuIdentit
   if (std::ranges::any_of(trace.attention_calls, changes))
     reasons.emplace_back("only one of them can fuse its attention");
   return reasons;
+}
+
+std::string why_inductor_refuses(Capability gpu) {
+  if (gpu >= oldest_for_inductor) return "";
+  return fmt::format(
+      "torch.compile does not support this GPU, and would raise an error: it needs compute capability {}.{}, not {}.{}",
+      oldest_for_inductor.major, oldest_for_inductor.minor, gpu.major, gpu.minor);
 }
 
 }  // namespace steptime

@@ -2,8 +2,14 @@
 #include "estimator/plan/layouts.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
+#include <ranges>
+#include <set>
+
+#include "tracer/format/text.h"
 
 namespace steptime {
 namespace {
@@ -67,11 +73,46 @@ ModelSizes model_sizes(const Trace& trace) {
 
 std::string Layout::degrees() const {
   std::string text;
-  for (const auto& [kind, degree] :
-       {std::pair("ddp", ddp), {"zero1", zero1}, {"fsdp", fsdp}, {"tp", tp}, {"pp", pp}, {"cp", cp}, {"ep", ep}}) {
-    if (degree > 1) text += fmt::format("{}{}={}", text.empty() ? "" : ",", kind, degree);
+  for (const auto& [kind, degree] : layout_kinds) {
+    if (this->*degree > 1) text += fmt::format("{}{}={}", text.empty() ? "" : ",", kind, this->*degree);
   }
   return text.empty() ? "ddp=1" : text;
+}
+
+Layout parse_layout(std::string_view text, int gpus) {
+  Layout layout;
+  std::set<std::string_view> named;
+  int* takes_the_rest = nullptr;
+  for (const std::string_view part : split(text, ',')) {
+    const std::size_t equals = part.find('=');
+    const std::string_view kind = trimmed(part.substr(0, equals));
+    if (kind == "auto") throw InputError("--parallel auto is for `steptime plan`, with --global-batch");
+    const auto* known = std::ranges::find(layout_kinds, kind, [](const auto& entry) { return entry.first; });
+    if (known == std::end(layout_kinds) || !named.insert(kind).second) {
+      throw InputError(fmt::format("--parallel takes each of {} at most once, as in fsdp,tp=8; not '{}'",
+                                   fmt::join(std::views::keys(layout_kinds), ", "), text));
+    }
+    int& degree = layout.*known->second;
+    const bool replicates = kind == "ddp" || kind == "zero1" || kind == "fsdp";
+    if (equals == std::string_view::npos && replicates && takes_the_rest == nullptr) {
+      takes_the_rest = &degree;
+      continue;
+    }
+    degree = equals == std::string_view::npos ? 0 : number_in<int>(trimmed(part.substr(equals + 1))).value_or(0);
+    if (degree < 1)
+      throw InputError(fmt::format("--parallel needs a positive degree for {0}, as in {0}=2; not '{1}'", kind, text));
+  }
+  double product = 1;  // an int could overflow
+  for (const auto& [kind, degree] : layout_kinds) product *= kind == "ep" ? 1 : layout.*degree;
+  const bool divides = std::fmod(gpus, product) == 0;
+  if (!divides || (product != gpus && takes_the_rest == nullptr)) {
+    throw InputError(fmt::format("the degrees of --parallel {}, ep aside, multiply to {:.0f}, and --gpus is {}{}", text,
+                                 product, gpus, divides ? "; a bare ddp or fsdp takes the GPUs that are left" : ""));
+  }
+  if (takes_the_rest != nullptr) *takes_the_rest = gpus / static_cast<int>(product);
+  if (gpus / layout.pp % layout.ep != 0)
+    throw InputError(fmt::format("ep={} must divide the {} GPUs of a stage", layout.ep, gpus / layout.pp));
+  return layout;
 }
 
 std::vector<std::int64_t> layers_by_stage(std::int64_t layers, int stages) {

@@ -24,10 +24,20 @@ struct Layout {
   [[nodiscard]] int replicas() const { return ddp * zero1 * fsdp; }
   // Of the weights that a GPU works with. Ranks that share a sequence shard them too, as in torchtitan.
   [[nodiscard]] int shards() const { return zero1 * fsdp * cp; }
+  [[nodiscard]] bool splits_layers() const { return tp > 1 || pp > 1 || cp > 1 || ep > 1; }
+  // In any way, so that no GPU holds the whole model.
+  [[nodiscard]] bool is_sharded() const { return shards() > 1 || splits_layers(); }
   // Between a step's passes. A pipeline cannot afford to gather them for each.
   [[nodiscard]] bool keeps_weights_whole() const { return fsdp == 1 || pp > 1; }
   [[nodiscard]] std::string degrees() const;  // as --parallel takes them
 };
+
+constexpr std::pair<std::string_view, int Layout::*> layout_kinds[] = {
+    {"ddp", &Layout::ddp}, {"zero1", &Layout::zero1}, {"fsdp", &Layout::fsdp}, {"tp", &Layout::tp},
+    {"pp", &Layout::pp},   {"cp", &Layout::cp},       {"ep", &Layout::ep}};
+
+// From the value of --parallel, such as "fsdp,tp=8". Throws InputError.
+[[nodiscard]] Layout parse_layout(std::string_view text, int gpus);
 
 // Where the layers do not divide, the first and last stages get fewer, as they have the vocabulary. Throws InputError.
 [[nodiscard]] std::vector<std::int64_t> layers_by_stage(std::int64_t layers, int stages);
@@ -61,7 +71,7 @@ struct ModelSizes {
 [[nodiscard]] std::string torchtitan_flags(const Layout& layout, const ModelSizes& model);
 [[nodiscard]] std::string megatron_flags(const Layout& layout, const ModelSizes& model);
 
-constexpr std::array layout_flags{"--parallel", "--batch-size", "--micro-batches", "--checkpointing"};
+inline constexpr std::array layout_flags{"--parallel", "--batch-size", "--micro-batches", "--checkpointing"};
 
 // Adds a combination for each layout and device, which begins as `setting` does.
 void search_layouts(Plan& plan, const Combination& setting, const PlanRequest& request, const TraceSource& source,

@@ -5,6 +5,8 @@
 #include <csignal>
 
 #include "costmodel/rules/triton_kernel.h"
+#include "estimator/plan/layouts.h"
+#include "estimator/plan/model_options.h"
 #include "estimator/run/estimators.h"
 #include "python/binding/c_call.h"
 #include "steptime/collectives.h"
@@ -12,6 +14,7 @@
 #include "steptime/profile_pricing.h"
 #include "steptime/report.h"
 #include "tracer/file_guard/guard.h"
+#include "tracer/format/json_writer.h"
 
 using steptime::answer;
 using steptime::file_guard::Unguarded;
@@ -31,6 +34,19 @@ const char* steptime_gpus_per_node(int gpus, int wanted) {
 
 const char* steptime_triton_figures(const char* reading) {
   return answer([&] { return steptime::figures_of_triton_kernel(reading); });
+}
+
+const char* steptime_why_inductor_refuses(int major, int minor) {
+  return answer([&] { return steptime::why_inductor_refuses({.major = major, .minor = minor}); });
+}
+
+// `words` is a JSON list: a model's name, and its options.
+const char* steptime_model_options(const char* words, int gpus) {
+  return answer([&] { return steptime::model_options_json(steptime::Json::parse(words), gpus); });
+}
+
+const char* steptime_layers_by_stage(std::int64_t layers, int stages) {
+  return answer([&] { return steptime::json_line(steptime::layers_by_stage(layers, stages)); });
 }
 
 const char* steptime_write_file(const char* path, const char* text) {

@@ -3,6 +3,10 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <nlohmann/json.hpp>
+
+#include "estimator/plan/layouts.h"
+#include "estimator/plan/model_options.h"
 #include "operator_builder.h"
 #include "steptime/files.h"
 
@@ -53,6 +57,31 @@ Plan plan_of(const PlanRequest& request, InventedScript& script) {
 }
 
 std::string label(const Combination& combination) { return combination.gpu.id + " " + combination.values.at(0); }
+
+TEST(Layouts, ABareKindTakesTheGpusThatAreLeft) {
+  EXPECT_EQ(parse_layout("tp=2, fsdp ,pp=4,ep=2", 64).degrees(), "fsdp=8,tp=2,pp=4,ep=2");
+  EXPECT_EQ(parse_layout("ddp", 1).degrees(), "ddp=1");
+  for (const char* bad : {"", "tp", "tp=0", "tp=4", "tp=3,ddp", "ddp,fsdp", "ddp=2,ddp=4", "dp=8", "ddp,ep=3", "auto",
+                          "tp=65536,pp=65536,ddp"})
+    EXPECT_THROW(std::ignore = parse_layout(bad, 8), InputError) << bad;
+}
+
+TEST(Layouts, TheStagesWithTheVocabularyGetFewerLayers) {
+  EXPECT_EQ(layers_by_stage(10, 4), (std::vector<std::int64_t>{2, 3, 3, 2}));
+  EXPECT_THROW(std::ignore = layers_by_stage(3, 4), InputError);
+}
+
+TEST(ModelOptions, AreCompletedAndChecked) {
+  const auto options = nlohmann::json::parse(
+      model_options_json({"hf:llama", "--batch", "2", "--precision=BF16", "--mode=eval", "--channels-last"}, 4));
+  const nlohmann::json expected{{"batch_size", 2},       {"precision", "bf16"}, {"mode", "infer"},
+                                {"channels_last", true}, {"size", nullptr},     {"optimizer", "adamw"},
+                                {"parallel", "ddp=4"}};
+  for (const auto& [field, value] : expected.items()) EXPECT_EQ(options.at(field), value) << field;
+  for (const char* bad :
+       {"--batch", "--batch=0", "--size=1.5", "--mode=generate", "--checkpointing=1", "--bacth=2", "--quantize=nf4"})
+    EXPECT_THROW(std::ignore = model_options_json({"timm:resnet50", bad}, 1), InputError) << bad;
+}
 
 TEST(Plan, RanksWhatFitsByThroughputAndByCost) {
   InventedScript script;

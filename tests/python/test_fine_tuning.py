@@ -6,7 +6,7 @@ import resource
 import pytest
 import steptime
 import torch
-from steptime._named_models import Options, build_step
+from steptime._named_models import build_step, parse_options
 from support import calls_of, messages, result_of, training_step
 
 transformers = pytest.importorskip("transformers")
@@ -74,7 +74,7 @@ def test_a_quantised_checkpoint_has_its_bytes_and_the_plain_models_products(gpu,
 
 def test_qlora_by_name_unpacks_each_weight_for_each_product(gpu, folder):
     pytest.importorskip("bitsandbytes")
-    options = Options(batch_size=2, size=1024, precision="bf16", lora=8, quantize="nf4")
+    options = parse_options(["hf:", "--batch=2", "--size=1024", "--precision=bf16", "--lora=8", "--quantize=nf4"])
     result = result_of(gpu.trace(build_step("hf:" + folder(), options)), advice=False)
     # Nothing needs a gradient from the first block's query, key and value layers.
     assert calls_of(result)["bitsandbytes::dequantize_4bit"] == 2 * 14 - 3
@@ -82,11 +82,13 @@ def test_qlora_by_name_unpacks_each_weight_for_each_product(gpu, folder):
     weights = (1 / 2 + 1 / 64) * BLOCK_WEIGHTS + 2 * OTHER_WEIGHTS + 4 * 8 * LORA_WEIGHTS
     assert held(result, "parameters") == pytest.approx(weights, rel=0.01)
     with pytest.raises(steptime.InputError, match="needs --lora"):
-        build_step("hf:" + folder(), Options(quantize="int8"))
+        parse_options(["hf:" + folder(), "--quantize=int8"])
 
 
 def test_a_quantised_config_by_name_is_a_warning(gpu, folder):
-    step = build_step("hf:" + folder(quantization_config={"quant_method": "awq"}), Options(size=8, mode="infer"))
+    step = build_step(
+        "hf:" + folder(quantization_config={"quant_method": "awq"}), parse_options(["hf:", "--size=8", "--mode=infer"])
+    )
     assert "quantised by awq" in messages(result_of(gpu.trace(step), advice=False), "weights")
 
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "estimator/plan/model_options.h"
 #include "steptime/collectives.h"
 #include "steptime/files.h"
 #include "steptime/report.h"
@@ -16,30 +17,16 @@ namespace {
 // These are handed to the script that stands behind a model's name.
 void add_model_options(Syntax& syntax, std::vector<std::string>& forwarded) {
   const std::string group = "For hf:, timm: and torchvision: models";
-  using Described = std::initializer_list<std::pair<std::string, std::string>>;
-  const Described options{
-      {"--batch-size,--batch", "Samples in a pass (default 8)"},
-      {"--micro-batches", "Passes of --batch-size samples in a step (default 1)"},
-      {"--size,--seq-len,--image-size", "Tokens, pixels on a side, or audio samples (default: the model's usual)"},
-      {"--precision", "fp32, tf32, fp16, bf16, amp-fp16 or amp-bf16 (default amp-bf16)"},
-      {"--optimizer", "adamw, adamw-fused, adamw-8bit, adam, sgd or none (default adamw)"},
-      {"--mode", "train, infer or generate (default train)"},
-      {"--parallel", "Degrees of ddp, zero1, fsdp, tp, pp, cp and ep, as in fsdp,tp=8,pp=2 (default ddp)"},
-      {"--layers", "Keep only this many of a language model's layers"},
-      {"--lora", "Train adapters of this rank on the blocks' linear layers, and freeze the rest"},
-      {"--quantize", "nf4 or int8: keep the blocks' frozen weights as bitsandbytes does"},
-      {"--new-tokens", "Tokens to generate (default 32)"}};
-  for (const auto& [names, help] : options) {
-    const Option::OnValue forward = [&forwarded, name = names.substr(0, names.find(','))](const std::string& value) {
-      forwarded.push_back(std::string(name).append("=").append(value));
-    };
-    syntax.add({.names = names, .target = forward, .help = help, .group = group});
-  }
-  const Described flags{{"--checkpointing", "Recompute activations in backward"},
-                        {"--channels-last", "Keep images in NHWC order"}};
-  for (const auto& flag : flags) {
-    const Option::OnFlag forward = [&forwarded, name = flag.first] { forwarded.push_back(name); };
-    syntax.add({.names = flag.first, .target = forward, .help = flag.second, .group = group});
+  for (const ModelOption& option : model_options()) {
+    Option added{.names = std::string(option.names), .help = option.help(), .group = group};
+    const std::string name = option.name();
+    if (option.kind == ModelOption::Kind::flag) {
+      added.target = Option::OnFlag([&forwarded, name] { forwarded.push_back(name); });
+    } else {
+      added.target =
+          Option::OnValue([&forwarded, name](const std::string& value) { forwarded.push_back(name + '=' + value); });
+    }
+    syntax.add(std::move(added));
   }
 }
 

@@ -74,6 +74,9 @@ struct DeviceWork {
 // Each kernel at the datasheet's peak rate or bandwidth, whichever is slower. Throws Unsupported.
 [[nodiscard]] OperatorCost roofline_cost(const Device& device, const Operator& op, const Trace& trace);
 
+// Empty where torch.compile works on the GPU.
+[[nodiscard]] std::string why_inductor_refuses(Capability gpu);
+
 // Why the script might run other operators on this GPU than on the trace's own. Empty where it would not.
 [[nodiscard]] std::vector<std::string> reasons_to_retrace(const Trace& trace, const GpuIdentity& gpu);
 

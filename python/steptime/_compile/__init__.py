@@ -12,13 +12,11 @@ from typing import Any
 
 import torch
 
-from .. import _tracer
+from .. import _core, _tracer
 from .._imports import when_imported
 from .._patches import Patches
 from . import inductor
 from .block_masks import watch_block_masks
-
-OLDEST_CAPABILITY = (7, 0)  # costmodel/portability.cpp has the same limit
 
 
 class Compiler:
@@ -49,16 +47,12 @@ class Compiler:
 
         patches.set(torch, "compile", compile_and_note)
         when_imported(patches, "torch.nn.attention.flex_attention", functools.partial(watch_block_masks, patches))
-        major, minor = self._gpu["compute_capability"]
         if self._request == "off":
             self._run_eagerly("")
         elif self._gpu["id"] == "cpu":
             self._run_eagerly("torch.compile is not modelled on a CPU")
-        elif (major, minor) < OLDEST_CAPABILITY:
-            self._run_eagerly(
-                "torch.compile does not support this GPU, and would raise an error: it needs compute capability 7.0, "
-                f"not {major}.{minor}"
-            )
+        elif refusal := _core.checked(_core.why_inductor_refuses(*self._gpu["compute_capability"])):
+            self._run_eagerly(refusal)
         # Only if it is loaded: resetting imports Inductor, which fails while Inductor is itself importing Dynamo.
         if "torch._dynamo" in sys.modules:
             torch.compiler.reset()

@@ -1,22 +1,21 @@
 """The script that stands behind hf:NAME, timm:NAME and torchvision:NAME. Call it on a virtual GPU."""
 
-import argparse
 import contextlib
 from collections.abc import Callable, Iterator
 from ctypes import c_int64
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from .. import _tracer
 from .._core import InputError
 from .decoder import Decoder
-from .fine_tuning import adamw_8bit, check_fine_tuning, describe_fine_tuning, prepare_for_fine_tuning
+from .fine_tuning import adamw_8bit, describe_fine_tuning, prepare_for_fine_tuning
 from .parallel import blocks_of, join_world, materialise, mesh_of, shard
 from .passes import Repeats
-from .workload import Options, Workload
+from .workload import Options, Workload, parse_options
 
-__all__ = ["Options", "build_step", "run_named_model"]
+__all__ = ["build_step", "parse_options", "run_named_model"]
 
 AUTOCAST = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}
 OPTIMIZERS: dict[str, Callable[[list[Any]], torch.optim.Optimizer | None]] = {
@@ -31,8 +30,6 @@ OPTIMIZERS: dict[str, Callable[[list[Any]], torch.optim.Optimizer | None]] = {
 
 def _workload(model: str, options: Options) -> Workload:
     library, _, name = model.partition(":")
-    if options.mode == "generate" and library != "hf":
-        raise InputError("only hf: models generate text")
     try:
         if library == "hf":
             from .hugging_face import hugging_face_workload
@@ -50,9 +47,9 @@ def _describe(workload: Workload, options: Options) -> str:
     parameters = sum(parameter.numel() for parameter in workload.model.parameters())
     passes = f"{options.micro_batches} passes of " if options.micro_batches > 1 else ""
     layout = options.layout
-    each = f" on each GPU, under {'FSDP2' if options.is_sharded else 'DDP'}" if options.gpus > 1 else ""
+    each = f" on each GPU, under {'FSDP2' if options.layout.is_sharded else 'DDP'}" if options.gpus > 1 else ""
     if layout.splits_layers or layout.zero1 > 1:
-        each = f" on each replica, under {layout}" + ", with tokens routed evenly" * (layout.ep > 1)
+        each = f" on each replica, under {options.parallel}" + (", with tokens routed evenly" if layout.ep > 1 else "")
     return (
         f"The step is {doing.get(options.mode, 'greedy generation')} in {options.precision}, on "
         f"{passes}{options.batch_size} random samples of {workload.sample}{each}. "
@@ -82,8 +79,9 @@ def _declare(workload: Workload, decoder: Decoder | None, options: Options) -> N
     )
     facts = decoder.facts() | {"length": workload.length} if decoder else {}
     names, numbers = " ".join(facts).encode(), (c_int64 * len(facts))(*facts.values())
-    layout = options.layout
-    _tracer.declare_step(str(layout).encode(), layout.replicas, samples, samples * workload.length, names, numbers)
+    _tracer.declare_step(
+        options.parallel.encode(), options.layout.replicas, samples, samples * workload.length, names, numbers
+    )
 
 
 def _optimizer_for(model: torch.nn.Module, options: Options) -> torch.optim.Optimizer | None:
@@ -110,12 +108,9 @@ def build_step(model: str, options: Options) -> Callable[[], None]:
             from . import hugging_face  # noqa: F401
     layout, training = options.layout, options.mode == "train"
     is_pipelined = layout.pp > 1 and options.mode != "generate"
-    if options.micro_batches > 1 and not is_pipelined and (not training or options.optimizer == "none"):
-        raise InputError("--micro-batches accumulates gradients, so it needs training with an optimizer")
     torch.backends.cuda.matmul.allow_tf32 = options.precision == "tf32"
-    check_fine_tuning(options)
     if options.gpus > 1:
-        join_world(options)
+        join_world()
     workload = _workload(model, options)
     decoder = _decoder_in(workload, options)
     workload.model.to(options.first_device).train(training)  # some constructors ignore the default device
@@ -135,7 +130,7 @@ def build_step(model: str, options: Options) -> Callable[[], None]:
 
         split = SplitModel(decoder, workload.length, options, compute_dtype)
         call, run = split.module, run if options.mode == "generate" else split.run
-    elif options.is_sharded:
+    elif options.layout.is_sharded:
         shard([*blocks_of(call), call], mesh_of(ddp=layout.ddp, shard=layout.shards), options, compute_dtype)
         materialise(call)
     elif options.gpus > 1 and training:
@@ -175,40 +170,6 @@ def build_step(model: str, options: Options) -> Callable[[], None]:
         call.zero_grad()
 
     return step
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive whole number, not '{text}'")
-    return int(text)
-
-
-def _mode(text: str) -> str:
-    return {"training": "train", "inference": "infer", "eval": "infer"}.get(text, text)
-
-
-def parse_options(argv: list[str]) -> Options:
-    """`argv` starts with the model's name."""
-    parser = _Parser(prog=argv[0], add_help=False, argument_default=argparse.SUPPRESS)
-    parser.add_argument("--batch-size", "--batch", type=_positive)
-    parser.add_argument("--micro-batches", type=_positive)
-    parser.add_argument("--size", "--seq-len", "--image-size", type=_positive)
-    parser.add_argument("--precision", type=str.lower, choices=["fp32", "tf32", "fp16", "bf16", *AUTOCAST])
-    parser.add_argument("--optimizer", type=str.lower, choices=list(OPTIMIZERS))
-    parser.add_argument("--mode", type=_mode, choices=["train", "infer", "generate"])
-    parser.add_argument("--parallel")
-    parser.add_argument("--layers", type=_positive)
-    parser.add_argument("--lora", type=_positive)
-    parser.add_argument("--quantize", type=str.lower, choices=["nf4", "int8"])
-    parser.add_argument("--new-tokens", type=_positive)
-    parser.add_argument("--checkpointing", action="store_true")
-    parser.add_argument("--channels-last", action="store_true")
-    return Options(**vars(parser.parse_args(argv[1:])))
 
 
 def run_named_model(argv: list[str]) -> None:

@@ -1,10 +1,11 @@
 """The parts of a causal language model from transformers: what each degree of parallelism cuts."""
 
+import json
 from typing import Any
 
 import torch
 
-from .._core import InputError
+from .. import _core
 from .parallel import blocks_of
 
 
@@ -32,11 +33,7 @@ class Decoder:
         self.config.num_hidden_layers = count
 
     def keep_stage(self, stage: int, stages: int) -> None:
-        """Where the blocks do not divide, the first and last stages get fewer, as they have the vocabulary."""
-        each, extra = divmod(len(self.blocks), stages)
-        if each == 0:
-            raise InputError(f"pp={stages} needs as many layers, and the model has {len(self.blocks)}")
-        counts = [each + (0 < index <= extra) for index in range(stages)]
+        counts = json.loads(_core.checked(_core.layers_by_stage(len(self.blocks), stages)))
         self.keep_blocks(sum(counts[:stage]), counts[stage])
         if stage < stages - 1:
             for name, _ in list(self.body.named_children()):

@@ -24,13 +24,6 @@ def adamw_8bit(parameters: list[Any]) -> torch.optim.Optimizer:
     return optimizer
 
 
-def check_fine_tuning(options: Options) -> None:
-    if options.quantize and options.mode == "train" and options.lora is None:
-        raise InputError("quantised weights are frozen, so --quantize needs --lora or another --mode")
-    if options.quantize and options.is_sharded:
-        raise InputError("--quantize goes with no sharding or splitting here; use --parallel ddp, or a script")
-
-
 def _is_transposed(layer: torch.nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
 
@@ -71,7 +64,7 @@ def prepare_for_fine_tuning(model: torch.nn.Module, options: Options, compute_dt
     if options.lora is not None:
         peft = _package("peft", "--lora")
         is_transposed = _is_transposed(model.get_submodule(names[0]))
-        with torch.device("meta" if options.is_sharded else "cpu"):
+        with torch.device("meta" if options.layout.is_sharded else "cpu"):
             peft.get_peft_model(
                 model, peft.LoraConfig(r=options.lora, target_modules=names, fan_in_fan_out=is_transposed)
             )

@@ -5,13 +5,10 @@ from collections.abc import Iterable
 
 import torch
 
-from .._core import InputError
 from .workload import Options
 
 
-def join_world(options: Options) -> None:
-    if options.is_sharded and options.channels_last:
-        raise InputError("FSDP shards only contiguous weights; leave out --channels-last")
+def join_world() -> None:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("nccl")

@@ -69,11 +69,9 @@ class SplitModel:
         self._stage = mesh["pp"].get_local_rank()
         self._is_first, self._is_last = self._stage == 0, self._stage == layout.pp - 1
         generates = options.mode == "generate"
-        if generates and layout.cp > 1:
-            raise InputError("generation has one token at a time, so cp must be 1")
-        if not generates and length % (parts := layout.tp * layout.cp * (1 + (layout.cp > 1))):
+        if not generates and length % (parts := layout.tp * layout.cp * (2 if layout.cp > 1 else 1)):
             raise InputError(
-                f"--parallel {layout} cuts a sequence into {parts} parts, which {length} tokens do not fill"
+                f"--parallel {options.parallel} cuts a sequence into {parts} parts, which {length} tokens do not fill"
             )
         if layout.ep > 1 and not decoder.experts():
             raise InputError(f"{type(decoder.model).__name__} has no experts, so ep must be 1")

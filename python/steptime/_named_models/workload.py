@@ -2,32 +2,54 @@
 
 import dataclasses
 import difflib
-import functools
+import json
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from .. import _core
 from .._core import InputError
-from .layout import Layout, parse_layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The degrees of --parallel, and what follows from them. estimator/plan/layouts.h explains each."""
+
+    ddp: int
+    zero1: int
+    fsdp: int
+    tp: int
+    pp: int
+    cp: int
+    ep: int
+    replicas: int
+    shards: int
+    splits_layers: bool
+    is_sharded: bool
+    keeps_weights_whole: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    batch_size: int = 8
-    size: int | None = None  # None for the model's usual
-    precision: str = "amp-bf16"
-    optimizer: str = "adamw"
-    mode: str = "train"
-    new_tokens: int = 32
-    checkpointing: bool = False
-    channels_last: bool = False
-    parallel: str = "ddp"
-    lora: int | None = None  # the adapters' rank
-    quantize: str | None = None
-    micro_batches: int = 1
-    layers: int | None = None  # None for all
+    """Checked and complete. estimator/plan/model_options.cpp has their meanings and defaults."""
+
+    batch_size: int
+    micro_batches: int
+    size: int | None
+    precision: str
+    optimizer: str
+    mode: str
+    parallel: str
+    layers: int | None
+    lora: int | None
+    quantize: str | None
+    new_tokens: int
+    checkpointing: bool
+    channels_last: bool
+    gpus: int
+    layout: Layout
 
     @property
     def dtype(self) -> torch.dtype:
@@ -35,23 +57,11 @@ class Options:
         return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(self.precision, torch.float32)
 
     @property
-    def gpus(self) -> int:
-        """As torchrun, or the virtual GPU, says."""
-        return int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
-
-    @functools.cached_property
-    def layout(self) -> Layout:
-        return parse_layout(self.parallel, self.gpus)
-
-    @property
-    def is_sharded(self) -> bool:
-        """In any way: no GPU then builds the whole model."""
-        return self.layout.shards > 1 or self.layout.splits_layers
-
-    @property
     def first_device(self) -> str:
         """Where the model is built. One that is to be sharded or quantised may not fit whole."""
-        return "meta" if self.is_sharded else "cpu" if self.quantize else "cuda"
+        if self.layout.is_sharded:
+            return "meta"
+        return "cpu" if self.quantize else "cuda"
 
     @property
     def memory_format(self) -> torch.memory_format:
@@ -60,6 +70,14 @@ class Options:
     def random_images(self, channels: int, height: int, width: int) -> torch.Tensor:
         sizes = self.batch_size, channels, height, width
         return torch.empty(sizes, dtype=self.dtype, device="cuda", memory_format=self.memory_format).normal_()
+
+
+def parse_options(argv: list[str]) -> Options:
+    """`argv` starts with the model's name. The GPUs are as many as torchrun, or the virtual GPU, says."""
+    gpus = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
+    words = json.dumps(argv, ensure_ascii=False).encode(errors="replace")  # a path need not be UTF-8
+    fields = json.loads(_core.checked(_core.model_options(words, gpus)))
+    return Options(**fields | {"layout": Layout(**fields["layout"])})
 
 
 @dataclasses.dataclass(frozen=True)
