@@ -329,7 +329,7 @@ def main() -> None:
     passes = EXTRA["micro_batches"]
     repeats = Repeats(passes, steady_from=passes if chunks > 1 else PP)
     tokens = torch.zeros(repeats.passes_run * BATCH * LENGTH // CP, dtype=torch.long)
-    _tracer.declare_step(b"", DP, BATCH * passes, BATCH * passes * LENGTH, b"", None)
+    _tracer.declare_step("", DP, BATCH * passes, BATCH * passes * LENGTH, ())
     device = torch.device("cuda", 0)
     stages: Any = [
         pipelining.PipelineStage(part, index, len(counts), device, group=MESH["pp"].get_group())

@@ -6,7 +6,6 @@ import textwrap
 
 import torch
 from steptime import _tracer
-from steptime._core import checked
 
 SOURCES = {
     "view": "views, which launch nothing",
@@ -32,7 +31,7 @@ def main() -> None:
     for full_name in sorted(torch._C._dispatch_get_all_op_names()):
         if full_name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA"):
             name, _, overload = full_name.partition(".")
-            source, has_rule = checked(_tracer.coverage(name.encode(), overload.encode())).split()
+            source, has_rule = _tracer.coverage(name, overload).split()
             name = name.removeprefix("aten::")
             shapes[SOURCES[source]].append(name)
             launches = source != "view" and name not in NO_LAUNCH

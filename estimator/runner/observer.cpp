@@ -72,7 +72,7 @@ class CountingAllocator final : public c10::Allocator {
       if (const auto node = self.blocks_.extract(data)) block = node.mapped();
       self.bytes -= block.bytes;
     }
-    if (block.number && observation().active) vgpu::SessionLock()->recorder.free(*block.number, block.bytes);
+    if (block.number && observation().active) vgpu::SessionLock()->recorder.log.free(*block.number, block.bytes);
     self.inner_->raw_deallocate(data);
   }
 
@@ -185,7 +185,7 @@ void on_return(const at::RecordFunction& function, at::ObserverContext* context)
 void begin_observing(const GpuIdentity& device) {
   Observation& state = observation();
   vgpu::open_session(device, nullptr);
-  vgpu::SessionLock()->recorder.keep_last_steps();
+  vgpu::SessionLock()->recorder.keeps_last_steps = true;
   state.device = is_cuda(device) ? c10::kCUDA : c10::kCPU;
   if (state.device == c10::kCPU) c10::SetCPUAllocator(&CountingAllocator::get(), /*priority=*/1);
   // A DataLoader's worker is not observed, and must not inherit a lock that another thread holds.

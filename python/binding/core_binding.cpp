@@ -1,4 +1,4 @@
-// The functions that need no torch. python/steptime/_core.py declares them.
+// The functions that need no torch.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -8,7 +8,7 @@
 #include "estimator/plan/layouts.h"
 #include "estimator/plan/model_options.h"
 #include "estimator/run/estimators.h"
-#include "python/binding/c_call.h"
+#include "python/binding/seam.h"
 #include "steptime/collectives.h"
 #include "steptime/files.h"
 #include "steptime/profile_pricing.h"
@@ -16,47 +16,56 @@
 #include "tracer/file_guard/guard.h"
 #include "tracer/format/json_writer.h"
 
-using steptime::answer;
-using steptime::file_guard::Unguarded;
+steptime::LastCall& steptime::last_call() {
+  thread_local LastCall call;
+  return call;
+}
+
+namespace steptime::core_api {
+
+using file_guard::Unguarded;
 
 extern "C" {
 
+CallFailure steptime_failure() noexcept { return last_call().failure; }
+
+const char* steptime_failure_message() noexcept { return last_call().text.c_str(); }
+
 const char* steptime_find_gpu(const char* name, int count) {
-  return answer([&] {
-    steptime::check_gpu_count(count);
-    return gpu_to_json(steptime::find_device(name).identity);
+  return attempt([&] {
+    check_gpu_count(count);
+    return gpu_to_json(find_device(name).identity);
   });
 }
 
-const char* steptime_gpus_per_node(int gpus, int wanted) {
-  return answer([&] { return std::to_string(steptime::world_of(gpus, wanted).gpus_per_node); });
+int steptime_gpus_per_node(int gpus, int wanted) {
+  return attempt([&] { return world_of(gpus, wanted).gpus_per_node; });
 }
 
 const char* steptime_triton_figures(const char* reading) {
-  return answer([&] { return steptime::figures_of_triton_kernel(reading); });
+  return attempt([&] { return figures_of_triton_kernel(reading); });
 }
 
 const char* steptime_why_inductor_refuses(int major, int minor) {
-  return answer([&] { return steptime::why_inductor_refuses({.major = major, .minor = minor}); });
+  return attempt([&] { return why_inductor_refuses({.major = major, .minor = minor}); });
 }
 
-// `words` is a JSON list: a model's name, and its options.
 const char* steptime_model_options(const char* words, int gpus) {
-  return answer([&] { return steptime::model_options_json(steptime::Json::parse(words), gpus); });
+  return attempt([&] { return model_options_json(Json::parse(words), gpus); });
 }
 
 const char* steptime_layers_by_stage(std::int64_t layers, int stages) {
-  return answer([&] { return steptime::json_line(steptime::layers_by_stage(layers, stages)); });
+  return attempt([&] { return json_line(layers_by_stage(layers, stages)); });
 }
 
-const char* steptime_write_file(const char* path, const char* text) {
+void steptime_write_file(const char* path, const char* text) {
   const Unguarded own_files;
-  return answer([&] { steptime::write_atomically(path, text); });
+  attempt([&] { write_atomically(path, text); });
 }
 
 // An exception that native code lets out of a destructor or a thread would abort the process. This leaves its cause in
 // the scratch folder instead: see python/steptime/_script_run.py.
-void steptime_explain_aborts(const char* scratch) {
+void steptime_explain_aborts(const char* scratch) noexcept {
   static const std::string input_error = std::string(scratch) + "/input-error";
   static const std::string script_error = std::string(scratch) + "/script-error";
   static const pid_t process = ::getpid();
@@ -71,7 +80,7 @@ void steptime_explain_aborts(const char* scratch) {
       std::rethrow_exception(std::current_exception());
     } catch (const std::bad_alloc&) {
       leave(input_error, "this machine ran out of memory; the GPU is not the cause", "");
-    } catch (const steptime::InputError& refusal) {
+    } catch (const InputError& refusal) {
       leave(input_error, "", refusal.what());
     } catch (const std::exception& error) {
       leave(script_error, "native code failed: ", error.what());
@@ -82,59 +91,57 @@ void steptime_explain_aborts(const char* scratch) {
   });
 }
 
-const char* steptime_load_trace(const char* path, steptime::Trace** trace) {
-  return answer([&] {
-    const bool profiled = std::filesystem::is_regular_file(path) && steptime::is_profile(path);
-    steptime::Trace loaded = profiled ? steptime::load_profile(path).profile.trace : steptime::load_trace(path);
+Trace* steptime_load_trace(const char* path) {
+  return attempt([&] {
+    const bool profiled = std::filesystem::is_regular_file(path) && is_profile(path);
+    Trace loaded = profiled ? load_profile(path).profile.trace : load_trace(path);
     if (loaded.steps.empty())
-      throw steptime::InputError(std::string(path) + " has no shapes to price; profile with record_shapes=True");
-    *trace = new steptime::Trace(std::move(loaded));
+      throw InputError(std::string(path) + " has no shapes to price; profile with record_shapes=True");
+    return new Trace(std::move(loaded));
   });
 }
 
-const char* steptime_trace_json(const steptime::Trace* trace) {
-  return answer([&] { return trace_to_json(*trace); });
+const char* steptime_trace_json(const Trace* trace) {
+  return attempt([&] { return trace_to_json(*trace); });
 }
 
-void steptime_free_trace(const steptime::Trace* trace) { delete trace; }
+void steptime_free_trace(const Trace* trace) noexcept { delete trace; }
 
-// `python` runs whatever needs a real device.
-const char* steptime_estimate(const steptime::Trace* trace, const char* gpus, const char* estimator,
-                              bool blocking_launches, std::int64_t samples_per_step, bool advice, const char* device,
-                              const char* benchmarks, bool fresh, const char* python, const char* interconnect,
-                              double network_gbps, const char* network, const char* nccl_log, double power_limit,
-                              double host_speed, steptime::Report** report) {
+Report* steptime_estimate(const Trace* trace, EstimateArguments arguments) {
   const Unguarded own_files;
-  return answer([&] {
-    const steptime::EstimateOptions options{.estimator = estimator,
-                                            .blocking_launches = blocking_launches,
-                                            .samples_per_step = samples_per_step,
-                                            .advice = advice};
-    steptime::Cluster cluster{.interconnect = interconnect,
-                              .network_gbps = network_gbps,
-                              .network = network,
-                              .power_limit_watts = power_limit,
-                              .host_speed = host_speed};
-    if (*nccl_log != 0) cluster.timings = steptime::link_timings_in(steptime::read_text(nccl_log), nccl_log);
-    const steptime::DeviceChoice choice{device, benchmarks, {.python = python, .fresh = fresh}, cluster};
+  return attempt([&] {
+    const EstimateOptions options{.estimator = arguments.estimator,
+                                  .blocking_launches = arguments.blocking_launches,
+                                  .samples_per_step = arguments.samples_per_step,
+                                  .advice = arguments.advice};
+    Cluster cluster{.interconnect = arguments.interconnect,
+                    .network_gbps = arguments.network_gbps,
+                    .network = arguments.network,
+                    .power_limit_watts = arguments.power_limit,
+                    .host_speed = arguments.host_speed};
+    if (*arguments.nccl_log != 0) cluster.timings = link_timings_in(read_text(arguments.nccl_log), arguments.nccl_log);
+    const DeviceChoice choice{
+        arguments.device, arguments.benchmarks, {.python = arguments.python, .fresh = arguments.fresh}, cluster};
     check_options(options, choice);
-    steptime::Input input(trace);
+    Input input(trace);
     try {
-      *report = new steptime::Report(steptime::Estimators(choice).estimate(input, gpus, options).report);
-    } catch (const steptime::Interrupted& interrupt) {
+      return new Report(Estimators(choice).estimate(input, arguments.gpus, options).report);
+    } catch (const Interrupted& interrupt) {
       if (interrupt.signal() != 0) std::ignore = std::raise(interrupt.signal());  // now Python's own handler sees it
       throw;
     }
   });
 }
 
-const char* steptime_report_json(const steptime::Report* report) {
-  return answer([&] { return report_to_json(*report); });
+const char* steptime_report_json(const Report* report) {
+  return attempt([&] { return report_to_json(*report); });
 }
 
-const char* steptime_report_text(const steptime::Report* report) {
-  return answer([&] { return report_to_text(*report); });
+const char* steptime_report_text(const Report* report) {
+  return attempt([&] { return report_to_text(*report); });
 }
 
-void steptime_free_report(const steptime::Report* report) { delete report; }
+void steptime_free_report(const Report* report) noexcept { delete report; }
 }
+
+}  // namespace steptime::core_api

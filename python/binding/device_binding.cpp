@@ -1,14 +1,15 @@
-// The functions that run things for real. python/steptime/_real/library.py declares them.
+// The functions that run things for real.
 
 #include "estimator/measure/operator_key.h"
 #include "estimator/runner/observer.h"
 #include "estimator/runner/replay.h"
 #include "estimator/runner/timing_loop.h"
-#include "python/binding/c_call.h"
+#include "python/binding/seam.h"
 #include "tracer/virtual_gpu/session.h"
 
-namespace steptime::real {
-namespace {
+namespace steptime::device_api {
+
+using namespace real;
 
 // A trace's launches in order, each on inputs of its own.
 struct StepReplay {
@@ -35,53 +36,53 @@ struct StepReplay {
   std::size_t steps_run = 0;
 };
 
-}  // namespace
-
 extern "C" {
 
-// The trace lists the operators, and its GPU is the device. `sustain` is in seconds; a negative one means "once".
-const char* steptime_time_operators(const Trace* trace, std::size_t first, double sustain, const WorkerTools* tools) {
-  return answer([&] {
+void steptime_time_operators(const Trace* trace, std::uint64_t first, double sustain, TimingTools tools) {
+  attempt([&] {
     const SamplingPlan plan{.once = sustain < 0, .sustain = Seconds{std::max(sustain, 0.0)}};
-    time_each(std::span(trace->operators).subspan(first), trace->gpu, plan, *tools);
+    time_each(std::span(trace->operators).subspan(first), trace->gpu, plan,
+              {tools.spin, tools.python_calls, reinterpret_cast<PrepareDirectCall>(tools.direct), tools.why_not_direct,
+               tools.say});
   });
 }
 
-const char* steptime_prepare_replay(const Trace* trace, const char* hardware, StepReplay** replay) {
-  return answer([&] { *replay = new StepReplay(*trace, device_of(gpu_from_json(hardware))); });
+StepReplay* steptime_prepare_replay(const Trace* trace, const char* hardware) {
+  return attempt([&] { return new StepReplay(*trace, device_of(gpu_from_json(hardware))); });
 }
 
-const char* steptime_replay_step(StepReplay* replay) {
-  return answer([&] { replay->run_next_step(); });
+void steptime_replay_step(StepReplay* replay) {
+  attempt([&] { replay->run_next_step(); });
 }
 
-const char* steptime_begin_observing(const char* hardware) {
-  return answer([&] { begin_observing(gpu_from_json(hardware)); });
+void steptime_begin_observing(const char* hardware) {
+  attempt([&] { begin_observing(gpu_from_json(hardware)); });
 }
 
-void steptime_stop_observing() { stop_observing(); }
+void steptime_stop_observing() noexcept { stop_observing(); }
 
-// The rule, how many of its boundaries make a step, and the launches up to the end of the traced steps. False where
-// the run has had no step.
-bool steptime_found_steps(std::int64_t* figures) {
-  const auto found = vgpu::SessionLock()->recorder.watch().steps();
-  if (!found) return false;
-  figures[0] = static_cast<std::int64_t>(found->rule);
-  figures[1] = found->edges.size() > 1 ? static_cast<std::int64_t>(found->edges.rbegin()[1].launches) : 0;
-  figures[2] = static_cast<std::int64_t>(found->edges.back().launches);
-  return true;
+LastStep steptime_last_step() {
+  return attempt([] {
+    const auto found = vgpu::SessionLock()->recorder.watch.steps();
+    if (!found) return LastStep{};
+    const std::vector<Progress>& edges = found->edges;
+    return LastStep{true, found->rule, edges.size() > 1 ? edges[edges.size() - 2].launches : 0, edges.back().launches};
+  });
 }
 
-void steptime_launch_seconds(double* seconds, std::size_t count) {
-  const std::vector<double> all = launch_seconds();
-  std::copy_n(all.begin(), std::min(count, all.size()), seconds);
+Array<double> steptime_launch_seconds() {
+  return attempt([] {
+    static std::vector<double> seconds;
+    seconds = launch_seconds();
+    return Array<double>{seconds.data(), seconds.size()};
+  });
 }
 
-std::int64_t steptime_cpu_bytes() { return cpu_bytes(); }
+std::int64_t steptime_cpu_bytes() noexcept { return cpu_bytes(); }
 
-std::int64_t steptime_cpu_peak_bytes() { return cpu_peak_bytes(); }
+std::int64_t steptime_cpu_peak_bytes() noexcept { return cpu_peak_bytes(); }
 
-void steptime_reset_cpu_peak() { reset_cpu_peak(); }
+void steptime_reset_cpu_peak() noexcept { reset_cpu_peak(); }
 }
 
-}  // namespace steptime::real
+}  // namespace steptime::device_api

@@ -1,7 +1,5 @@
-// The functions that need torch. python/steptime/_tracer.py declares them.
-#include <sstream>
-
-#include "python/binding/c_call.h"
+// The functions that need torch.
+#include "python/binding/seam.h"
 #include "steptime/work.h"
 #include "tracer/virtual_gpu/address_space.h"
 #include "tracer/virtual_gpu/allocator.h"
@@ -18,343 +16,282 @@
 #include "tracer/virtual_gpu/registration.h"
 #include "tracer/virtual_gpu/values.h"
 
-namespace steptime::vgpu {
+namespace steptime::tracer_api {
 namespace {
 
-// For calls that cannot fail, and that may come from a hook after the session has ended.
-template <class Action>
-auto if_open(const Action& action) noexcept {
-  const SessionLock session(std::nothrow);
-  using Result = decltype(action(session->recorder));
-  return session ? action(session->recorder) : Result();
+using namespace vgpu;
+
+// A hook may still call after the session has ended, which does nothing.
+template <class Action, class... Arguments>
+auto on_recorder(const Action& action, const Arguments&... arguments) {
+  return attempt([&] {
+    const SessionLock session(std::nothrow);
+    using Result = std::invoke_result_t<Action, Recorder&, Arguments...>;
+    return session ? std::invoke(action, session->recorder, arguments...) : Result();
+  });
 }
 
-// Python passes a tensor as its `_cdata`.
+template <class Method, class... Arguments>
+auto on_watch(Method method, const Arguments&... arguments) {
+  return on_recorder([&](Recorder& recorder) { return (recorder.watch.*method)(arguments...); });
+}
+
 at::Tensor borrowed(c10::TensorImpl* impl) {
+  if (impl == nullptr) return {};
   return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+}
+
+std::vector<at::Tensor> borrowed(Array<c10::TensorImpl*> impls) {
+  std::vector<at::Tensor> tensors;
+  for (c10::TensorImpl* impl : impls) tensors.push_back(borrowed(impl));
+  return tensors;
 }
 
 }  // namespace
 
 extern "C" {
 
-const char* steptime_enter(const char* gpu, Locator locator) {
-  return answer([&] { enter(gpu_from_json(gpu), locator); });
+// The session.
+
+void steptime_enter(const char* gpu, Locator locator, SubclassWatcher watcher) {
+  host_subclass_watcher = watcher;
+  attempt([&] { enter(gpu_from_json(gpu), locator); });
 }
-
-void steptime_set_subclass_watcher(SubclassWatcher watcher) { host_subclass_watcher = watcher; }
-
-void steptime_leave() { leave(); }
-
+void steptime_leave() { attempt(leave); }
 void steptime_set_default_generator(c10::GeneratorImpl* generator) {
-  default_gpu_generator() = at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
+  attempt([&] {
+    default_gpu_generator() = at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
+  });
+}
+void steptime_explain_raw_reads() { attempt(explain_raw_reads); }
+void steptime_override(const char* location, double value) {
+  attempt([&] { SessionLock()->overrides.emplace_back(location, value); });
+}
+void steptime_assume(const char* kind, const char* message, const char* location, bool warning) {
+  on_recorder(&Recorder::assume, Assumption{kind, message, location, warning});
+}
+void steptime_read_gpu_property(const char* name) {
+  on_recorder([&](Recorder& recorder) { recorder.facts.gpu_properties_read.insert(name); });
+}
+void steptime_add_allocator_settings(const char* settings) { on_recorder(&Recorder::add_allocator_settings, settings); }
+Trace* steptime_finish(const char* source, const char* torch_version) {
+  return attempt([&] { return new Trace(SessionLock()->recorder.finish(source, torch_version)); });
 }
 
-void steptime_explain_raw_reads() { explain_raw_reads(); }
+// Steps, and how long to watch them.
 
-void steptime_begin_explicit_steps() { begin_explicit_steps(); }
-
-// A negative `look_ahead_seconds` stands for the usual budgets.
-void steptime_watch(bool further, std::uint64_t least_steps, bool follows_loaders, double look_ahead_seconds) {
-  WatchOptions options{.further = further, .least_steps = least_steps, .follows_loaders = follows_loaders};
-  if (look_ahead_seconds >= 0) options.look_ahead = effort_of_seconds(look_ahead_seconds);
-  if_open([&](Recorder& recorder) { recorder.watch().configure(options); });
+void steptime_watch(WatchSettings settings) {
+  WatchOptions options{settings.further, settings.least_steps, settings.follows_loaders};
+  if (settings.has_look_ahead) options.look_ahead = effort_of_seconds(settings.look_ahead_seconds);
+  on_watch(&Watch::configure, options);
+}
+WatchState steptime_watch_state() { return on_watch(&Watch::state); }
+void steptime_expect(StepRule rule) { on_watch(&Watch::expect, rule); }
+void steptime_expect_optimizer(std::uint64_t key) { on_watch(&Watch::expect_optimizer, key); }
+void steptime_expect_capture() { on_watch(&Watch::expect_capture); }
+void steptime_begin_optimizer(OptimizerKind kind, const char* location) {
+  std::optional<LaunchSite> site;
+  if (kind == OptimizerKind::adam) site = {.kind = LaunchSite::Kind::adam, .location = location};
+  if (kind == OptimizerKind::sgd) site = {.kind = LaunchSite::Kind::sgd, .location = location};
+  on_recorder(&Recorder::begin_optimizer, site);
+}
+Directive steptime_boundary(StepRule rule, std::uint64_t key) { return on_recorder(&Recorder::boundary, rule, key); }
+Directive steptime_before_sleep(double seconds) { return on_watch(&Watch::before_sleep, seconds); }
+void steptime_stop_watching() { on_watch(&Watch::stop); }
+std::uint64_t steptime_heartbeats() { return on_watch(&Watch::heartbeats); }
+void steptime_begin_explicit_steps() { attempt(begin_explicit_steps); }
+void steptime_end_explicit_steps() { attempt(end_explicit_steps); }
+void steptime_mark_token(int token) { on_recorder(&Recorder::mark_token, token); }
+void steptime_declare_step(const char* layout, int replicas, std::int64_t samples, std::int64_t tokens,
+                           Array<Figure> model) {
+  on_recorder([&](Recorder& recorder) {
+    recorder.declared = {.samples = samples, .tokens = tokens};
+    recorder.facts.layout = layout;
+    recorder.facts.replicas = replicas;
+    for (const auto& [name, value] : model) recorder.facts.model[name] = static_cast<std::int64_t>(value);
+  });
+}
+std::uint64_t steptime_position() {
+  return on_recorder([](Recorder& recorder) { return recorder.log.position(); });
+}
+void steptime_repeat(std::uint64_t position, int times) {
+  on_recorder([&](Recorder& recorder) { recorder.repeats.push_back({position, recorder.log.position(), times}); });
 }
 
-WatchState steptime_watch_state() {
-  return if_open([](Recorder& recorder) { return recorder.watch().state(); });
-}
-
-void steptime_stop_watching() {
-  if_open([](Recorder& recorder) { recorder.watch().stop(); });
-}
-
-std::uint64_t steptime_heartbeats() {
-  return if_open([](Recorder& recorder) { return recorder.watch().heartbeats(); });
-}
-
-Directive steptime_before_sleep(double seconds) {
-  return if_open([&](Recorder& recorder) { return recorder.watch().before_sleep(seconds); });
-}
+// DataLoaders.
 
 int steptime_add_loader(std::int64_t length, bool has_exact_length, bool may_differ, bool is_in_memory) {
-  const LoaderFacts facts{length, has_exact_length, may_differ, is_in_memory};
-  return if_open([&](Recorder& recorder) { return recorder.watch().add_loader(facts); });
+  return on_watch(&Watch::add_loader, LoaderFacts{length, has_exact_length, may_differ, is_in_memory});
 }
-
 Directive steptime_before_batch(int loader, bool in_main_thread) {
-  return if_open([&](Recorder& recorder) { return recorder.watch().before_batch(loader, in_main_thread); });
+  return on_watch(&Watch::before_batch, loader, in_main_thread);
 }
-
 void steptime_add_batch(int loader, std::int64_t size, std::int64_t samples, std::int64_t number) {
-  if_open([&](Recorder& recorder) { recorder.watch().add_batch(loader, size, samples, number); });
+  on_watch(&Watch::add_batch, loader, size, samples, number);
 }
-
-void steptime_end_epoch(int loader) {
-  if_open([&](Recorder& recorder) { recorder.watch().end_epoch(loader); });
+void steptime_end_epoch(int loader) { on_watch(&Watch::end_epoch, loader); }
+void steptime_end_look(int loader) { on_watch(&Watch::end_look, loader); }
+bool steptime_needs_batch(int loader, std::int64_t size) { return on_watch(&Watch::needs_batch, loader, size); }
+std::int64_t steptime_size_to_try(int loader) { return on_watch(&Watch::size_to_try, loader); }
+void steptime_note_batch(const char* location, int workers, double seconds, std::int64_t samples, bool begins_epoch) {
+  on_recorder([&](Recorder& recorder) {
+    recorder.batches.add({location, workers, seconds}, {recorder.log.position(), samples, begins_epoch});
+  });
 }
+void steptime_set_loading_data(bool loading) noexcept { set_loading_data(loading); }
 
-void steptime_end_look(int loader) {
-  if_open([&](Recorder& recorder) { recorder.watch().end_look(loader); });
-}
-
-bool steptime_needs_batch(int loader, std::int64_t size) {
-  return if_open([&](Recorder& recorder) { return recorder.watch().needs_batch(loader, size); });
-}
-
-std::int64_t steptime_size_to_try(int loader) {
-  return if_open([&](Recorder& recorder) { return recorder.watch().size_to_try(loader); });
-}
-
-void steptime_set_loading_data(bool loading) { set_loading_data(loading); }
-
-void steptime_end_explicit_steps() { end_explicit_steps(); }
-
-int steptime_most_explicit_steps() { return most_explicit_steps; }
-
-const char* steptime_finish(const char* source, const char* torch_version, Trace** trace) {
-  return answer([&] { *trace = new Trace(SessionLock()->recorder.finish(source, torch_version)); });
-}
+// Modules.
 
 int steptime_add_module() {
-  return if_open([](Recorder& recorder) { return recorder.add_module(""); });
+  return on_recorder([](Recorder& recorder) { return recorder.modules.add(""); });
 }
-
 void steptime_name_module(int module, const char* name) {
-  if_open([&](Recorder& recorder) { recorder.rename_module(module, name); });
+  on_recorder([&](Recorder& recorder) { recorder.modules.names.at(module) = name; });
 }
-
-void steptime_enter_module(int module, std::int64_t samples) {
-  if_open([&](Recorder& recorder) { recorder.enter_module(module, next_autograd_node(), samples); });
+void steptime_enter_module(int module, bool is_top_level) {
+  on_recorder([&](Recorder& recorder) {
+    if (is_top_level) recorder.begin_top_level_call(module);
+    recorder.modules.enter(module, next_autograd_node());
+  });
 }
-
-void steptime_describe_input(std::int64_t samples, const char* shape, bool with_gradients, std::int64_t tokens) {
-  if_open([&](Recorder& recorder) { recorder.describe_input(samples, shape, with_gradients, tokens); });
-}
-
 void steptime_leave_module() {
-  if_open([](Recorder& recorder) { recorder.leave_module(next_autograd_node()); });
+  on_recorder([](Recorder& recorder) { recorder.modules.leave(next_autograd_node()); });
+}
+void steptime_describe_input(std::int64_t samples, std::int64_t tokens, Array<std::int64_t> shape,
+                             bool with_gradients) {
+  on_recorder([&](Recorder& recorder) {
+    std::vector<TopLevelCall>& calls = recorder.modules.calls;
+    if (!calls.empty()) calls.back().input = {samples, tokens, {shape.begin(), shape.end()}, with_gradients};
+  });
 }
 
-void steptime_expect(int rule) {
-  if_open([&](Recorder& recorder) { recorder.watch().expect(static_cast<StepRule>(rule)); });
-}
+// Tensors and memory.
 
-void steptime_expect_optimizer(std::uint64_t key) {
-  if_open([&](Recorder& recorder) { recorder.watch().expect_optimizer(key); });
-}
-
-// `kind` is a LaunchSite::Kind, or negative for any other optimizer.
-void steptime_begin_optimizer(int kind, const char* location) {
-  std::optional<LaunchSite> site;
-  if (kind >= 0) site = {.kind = static_cast<LaunchSite::Kind>(kind), .location = location};
-  if_open([&](Recorder& recorder) { recorder.begin_optimizer(site); });
-}
-
-void steptime_label(c10::TensorImpl* tensor, int role, int module) {
+void steptime_label(c10::TensorImpl* tensor, Role role, int module) noexcept {
   // A tensor that hides its storage, such as torch.func's, throws and stays unlabelled.
-  answer([&] {
+  attempt([&] {
     const Block* block = block_of(borrowed(tensor));
-    if (const SessionLock session(std::nothrow); session && block != nullptr && block->session == session->serial)
-      session->recorder.label(block->id, {.role = static_cast<Role>(role), .module = module});
+    if (const SessionLock session; block != nullptr && block->session == session->serial)
+      session->recorder.log.labels[block->id] = {.role = role, .module = module};
   });
 }
-
-// Whether reading the tensor would give its true values.
-bool steptime_has_values(c10::TensorImpl* tensor) { return has_exact_values(borrowed(tensor)); }
-
-void steptime_add_allocator_settings(const char* settings) {
-  if_open([&](Recorder& recorder) { recorder.add_allocator_settings(settings); });
+bool steptime_has_values(c10::TensorImpl* tensor) {
+  return attempt([&] { return has_exact_values(borrowed(tensor)); });
 }
-
-void steptime_note_batch(const char* location, int workers, double seconds, std::int64_t samples, bool begins_epoch) {
-  if_open([&](Recorder& recorder) {
-    recorder.note_batch({.location = location, .workers = workers, .batch_seconds = seconds}, samples, begins_epoch);
-  });
-}
-
-Directive steptime_boundary(int rule, std::uint64_t key) {
-  return if_open([&](Recorder& recorder) { return recorder.boundary(static_cast<StepRule>(rule), key); });
-}
-
-void steptime_assume(const char* kind, const char* message, const char* location, bool warning) {
-  if_open([&](Recorder& recorder) {
-    recorder.assume({.kind = kind, .message = message, .location = location, .warning = warning});
-  });
-}
-
-void steptime_override(const char* location, double value) {
-  if (const SessionLock session(std::nothrow); session) session->overrides.emplace_back(location, value);
-}
-
-void steptime_read_gpu_property(const char* name) {
-  if_open([&](Recorder& recorder) { recorder.read_gpu_property(name); });
-}
-
-// Not empty where it can. The mask may be null.
-const char* steptime_can_use_attention(int backend, c10::TensorImpl* query, c10::TensorImpl* key,
-                                       c10::TensorImpl* value, c10::TensorImpl* mask, double dropout, bool causal,
-                                       bool grouped_query) {
-  return answer([&] {
-    const std::array operands{borrowed(query), borrowed(key), borrowed(value),
-                              mask != nullptr ? borrowed(mask) : at::Tensor()};
-    return can_use_attention(static_cast<AttentionBackend>(backend), operands, dropout, causal, grouped_query) ? "yes"
-                                                                                                               : "";
-  });
-}
-
 std::int64_t steptime_allocated_bytes() {
-  return if_open([](Recorder& recorder) { return recorder.allocated_bytes(); });
+  return on_recorder([](Recorder& recorder) { return recorder.log.now().resident_bytes; });
 }
+bool steptime_gpu_used() {
+  return on_recorder([](Recorder& recorder) { return recorder.log.gpu_used(); });
+}
+void steptime_resize_storage(c10::StorageImpl* storage, std::int64_t bytes) {
+  attempt([&] { resize_storage(*storage, bytes); });
+}
+void steptime_leave_unfilled(c10::TensorImpl* host_tensor) {
+  attempt([&] { leave_unfilled(borrowed(host_tensor)); });
+}
+bool steptime_skip_host_arithmetic(bool skipping) noexcept { return set_skipping_host_arithmetic(skipping); }
+
+// Kernels.
 
 std::uint64_t steptime_launches() {
-  return if_open([](Recorder& recorder) { return recorder.launches(); });
+  return on_recorder([](Recorder& recorder) { return recorder.log.now().launches; });
 }
-
-bool steptime_gpu_used() {
-  return if_open([](Recorder& recorder) { return recorder.gpu_used(); });
-}
-
-const char* steptime_resize_storage(c10::StorageImpl* storage, std::int64_t bytes) {
-  return answer([&] { resize_storage(*storage, bytes); });
-}
-
-const char* steptime_leave_unfilled(c10::TensorImpl* host_tensor) {
-  return answer([&] {
-    leave_unfilled(borrowed(host_tensor));
-    return "";
-  });
-}
-
-bool steptime_skip_host_arithmetic(bool skipping) { return set_skipping_host_arithmetic(skipping); }
-
-void steptime_mark_token(int token) {
-  if_open([&](Recorder& recorder) { recorder.mark_token(token); });
-}
-
-// Records a kernel that the dispatcher never sees. Those of its tensors that nothing has written count as its
-// outputs. `work` is null, or its FLOPs, its bytes and whether it is a matrix product.
-const char* steptime_launch_foreign(const char* name, c10::TensorImpl* const* tensors, int count, const double* work) {
-  return answer([&] {
+void steptime_count_host_calls(int calls) noexcept { count_host_call(calls); }
+void steptime_launch_foreign(const char* name, Array<c10::TensorImpl*> tensors, Array<double> work) {
+  attempt([&] {
     std::vector<at::Tensor> inputs;
     std::vector<at::Tensor> outputs;
-    for (c10::TensorImpl* impl : std::span(tensors, count)) {
-      const Block* block = block_of(borrowed(impl));
-      (block != nullptr && block->contents == Contents::zeros ? outputs : inputs).push_back(borrowed(impl));
+    for (const at::Tensor& tensor : borrowed(tensors)) {
+      const Block* block = block_of(tensor);
+      (block != nullptr && block->contents == Contents::zeros ? outputs : inputs).push_back(tensor);
     }
     std::ranges::for_each(outputs, forget_values);
     std::optional<DeclaredWork> declared;
-    if (work != nullptr) declared = {.flops = work[0], .bytes = work[1], .is_matmul = work[2] != 0};
+    if (work.size > 0) declared = {.flops = work.data[0], .bytes = work.data[1], .is_matmul = work.data[2] != 0};
     count_host_call();
     record_foreign_launch(name, inputs, outputs, declared);
   });
 }
-
-// Records a kernel whose work is known. The last `written` tensors are outputs; `fields` names `numbers`, a word each.
-const char* steptime_launch_fused(const char* name, c10::TensorImpl* const* tensors, int count, int written,
-                                  const char* fields, const double* numbers) {
-  return answer([&] {
-    std::vector<at::Tensor> inputs;
-    std::vector<at::Tensor> outputs;
-    for (int i = 0; i < count; ++i) (i < count - written ? inputs : outputs).push_back(borrowed(tensors[i]));
-    std::ranges::for_each(outputs, forget_values);
+void steptime_launch_fused(const char* name, Array<c10::TensorImpl*> inputs, Array<c10::TensorImpl*> outputs,
+                           Array<Figure> figures) {
+  attempt([&] {
+    std::ranges::for_each(borrowed(outputs), forget_values);
     std::vector<Argument> arguments;
-    std::istringstream words(fields);
-    for (std::string word; words >> word;) arguments.push_back({.name = word, .items = {numbers[arguments.size()]}});
+    for (const Figure& figure : figures) arguments.push_back({.name = figure.name, .items = {figure.value}});
     count_host_call();
-    record_foreign_launch(name, inputs, outputs, std::nullopt, std::move(arguments));
+    record_foreign_launch(name, borrowed(inputs), borrowed(outputs), std::nullopt, std::move(arguments));
   });
 }
-
-void steptime_count_host_calls(int calls) { count_host_call(calls); }
-
-void steptime_note_compiled_code(bool runs) {
-  if_open([&](Recorder& recorder) { recorder.note_compiled_code(runs); });
-}
-
-void steptime_set_compiling(bool compiling) {
-  set_front_aside(compiling);
-  if_open([&](Recorder& recorder) { recorder.set_compiling(compiling); });
-}
-
-void steptime_set_in_graph(bool inside) {
-  if_open([&](Recorder& recorder) { inside ? recorder.enter_graph() : recorder.leave_graph(); });
-}
-
-void steptime_expect_capture() {
-  if_open([](Recorder& recorder) { recorder.watch().expect_capture(); });
-}
-
-const char* steptime_begin_capture() {
-  return answer([] { SessionLock()->recorder.begin_capture(); });
-}
-
-const char* steptime_end_capture(int* graph, std::int64_t* scratch_bytes) {
-  return answer([&] {
-    const Recorder::Captured captured = SessionLock()->recorder.end_capture();
-    *graph = captured.graph;
-    *scratch_bytes = captured.scratch_bytes;
+bool steptime_can_use_attention(int backend, Array<c10::TensorImpl*> operands, double dropout, bool causal,
+                                bool grouped_query) {
+  return attempt([&] {
+    const std::vector<at::Tensor> all = borrowed(operands);
+    const std::array four{all.at(0), all.at(1), all.at(2), all.at(3)};
+    return can_use_attention(static_cast<AttentionBackend>(backend), four, dropout, causal, grouped_query);
   });
 }
-
-const char* steptime_replay(int graph) {
-  return answer([&] {
-    const CallContext context = call_context();
-    const SessionLock session;
-    session->recorder.count_host_calls(take_host_calls());
-    session->recorder.replay(graph, context);
-  });
-}
-
-void steptime_set_world(int gpus, int gpus_per_node) {
-  if_open([&](Recorder& recorder) { recorder.set_world({.gpus = gpus, .gpus_per_node = gpus_per_node}); });
-  device_count = std::min<int>(gpus_per_node, std::numeric_limits<c10::DeviceIndex>::max());
-}
-
-int steptime_serve_ranks(const char* folder, int first_process) { return serve_ranks(folder, first_process); }
-
-const char* steptime_open_mail(const char* folder, int rank) {
-  return answer([&] { rank_mail() = std::make_unique<RankMail>(folder, rank); });
-}
-
-void steptime_close_mail(bool script_ended) { rank_mail()->close(script_ended); }
-
-bool steptime_other_ranks_have_ended() { return rank_mail()->others_have_ended(); }
-
-bool steptime_meet_peer(int peer) { return meet_peer(peer); }
-
-bool steptime_has_traced_peers() {
-  return if_open([](Recorder& recorder) { return recorder.has_traced_peers(); });
-}
-
-// `names` has a word for each of `facts`.
-void steptime_declare_step(const char* layout, int replicas, std::int64_t samples, std::int64_t tokens,
-                           const char* names, const std::int64_t* facts) {
-  DeclaredStep step{.layout = layout, .replicas = replicas, .samples = samples, .tokens = tokens};
-  std::istringstream words(names);
-  for (std::string word; words >> word;) step.model[word] = *facts++;
-  if_open([&](Recorder& recorder) { recorder.declare_step(step); });
-}
-
-std::uint64_t steptime_position() {
-  return if_open([](Recorder& recorder) { return recorder.position(); });
-}
-
-void steptime_repeat(std::uint64_t position, int times) {
-  if_open([&](Recorder& recorder) { recorder.repeat(position, times); });
-}
-
-const char* steptime_add_group(const char* name, const std::int64_t* ranks, int count) {
-  return answer([&] { add_group(name, {ranks, ranks + count}); });
-}
-
-// Where the operator's shapes come from, then whether it has a work rule: "meta yes".
 const char* steptime_coverage(const char* name, const char* overload) {
-  return answer([&] {
+  return attempt([&] {
     const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
     return std::string(shape_source(op)) + (has_work_rule(name) ? " yes" : " no");
   });
 }
+
+// Compiled code and CUDA graphs.
+
+void steptime_set_compiling(bool compiling) {
+  set_front_aside(compiling);
+  on_recorder(&Recorder::set_compiling, compiling);
+}
+void steptime_note_compiled_code(bool runs) {
+  on_recorder([&](Recorder& recorder) { recorder.facts.compiled = runs; });
+}
+void steptime_set_in_graph(bool inside) {
+  on_recorder([&](Recorder& recorder) { recorder.capture.set_in_graph(inside); });
+}
+void steptime_begin_capture() {
+  on_recorder([](Recorder& recorder) { recorder.capture.begin(recorder.log); });
+}
+int steptime_end_capture() {
+  return on_recorder([](Recorder& recorder) {
+    const int graph = recorder.capture.end(recorder.log, recorder.modules);
+    recorder.watch.start_over();  // what came before was warm-up
+    return graph;
+  });
+}
+std::int64_t steptime_graph_scratch_bytes(int graph) {
+  return on_recorder([&](Recorder& recorder) { return recorder.capture.graphs.at(graph).scratch_bytes; });
+}
+void steptime_replay(int graph) {
+  attempt([&] { SessionLock()->recorder.replay(graph, call_context(), take_host_calls()); });
 }
 
-}  // namespace steptime::vgpu
+// Other ranks.
+
+void steptime_set_world(int gpus, int gpus_per_node) {
+  on_recorder([&](Recorder& recorder) { recorder.facts.world = {.gpus = gpus, .gpus_per_node = gpus_per_node}; });
+  device_count = std::min<int>(gpus_per_node, std::numeric_limits<c10::DeviceIndex>::max());
+}
+void steptime_add_group(const char* name, Array<std::int64_t> ranks) {
+  attempt([&] { add_group(name, {ranks.begin(), ranks.end()}); });
+}
+int steptime_serve_ranks(const char* folder, int first_process) noexcept { return serve_ranks(folder, first_process); }
+void steptime_open_mail(const char* folder, int rank) {
+  attempt([&] { rank_mail() = std::make_unique<RankMail>(folder, rank); });
+}
+void steptime_close_mail(bool script_ended) {
+  attempt([&] { rank_mail()->close(script_ended); });
+}
+bool steptime_other_ranks_have_ended() {
+  return attempt([] { return rank_mail()->others_have_ended(); });
+}
+bool steptime_meet_peer(int peer) {
+  return attempt([&] { return meet_peer(peer); });
+}
+bool steptime_has_traced_peers() {
+  return on_recorder([](Recorder& recorder) { return recorder.has_traced_peers; });
+}
+}
+
+}  // namespace steptime::tracer_api

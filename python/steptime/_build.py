@@ -21,9 +21,8 @@ from pathlib import Path
 
 import torch
 
-from ._core import CORE_LIBRARY, NATIVE, InputError
+from ._core import CORE_LIBRARY, NATIVE, SOURCES, InputError
 
-SOURCES = NATIVE / "share" / "steptime" / "src"
 INCLUDES = f"-I{SOURCES}", f"-I{NATIVE / 'include'}"
 OLDEST_TORCH = "2.10"
 TRACER_SOURCES = "tracer/virtual_gpu/*.cpp", "python/binding/tracer_binding.cpp"

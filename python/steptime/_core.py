@@ -1,20 +1,26 @@
-"""The torch-free C++ library, as python/binding/core_binding.cpp exports it."""
+"""The C++ library that needs no torch: the functions of core_api in python/binding/seam.h."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from ._seam import Header
 
 NATIVE = Path(__file__).resolve().parent / "native"
+SOURCES = NATIVE / "share" / "steptime" / "src"
 CORE_LIBRARY = NATIVE / "lib" / "libsteptime_core.so"
+SEAM = Header(SOURCES / "python" / "binding" / "seam.h", (SOURCES, NATIVE / "include"))
 
 
 class InputError(ValueError):
     """A fault in what was supplied: an unknown GPU, a broken file, a step that the GPU cannot run."""
 
 
-def encode(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+def raise_failure() -> None:
+    """Raises the exception that this thread's last call into C++ ended with, if any."""
+    if failure := _last_failure():
+        error = InputError if failure == SEAM.names["CallFailure"].INPUT_ERROR else RuntimeError
+        raise error(_functions["failure_message"]())
 
 
 def checked(reply: bytes) -> str:
@@ -32,21 +38,11 @@ def declare(source: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any
 
 
 library = ctypes.CDLL(str(CORE_LIBRARY))
-find_gpu = declare(library, "find_gpu", c_char_p, c_char_p, c_int)
-gpus_per_node = declare(library, "gpus_per_node", c_char_p, c_int, c_int)
-triton_figures = declare(library, "triton_figures", c_char_p, c_char_p)
-why_inductor_refuses = declare(library, "why_inductor_refuses", c_char_p, c_int, c_int)
-model_options = declare(library, "model_options", c_char_p, c_char_p, c_int)
-layers_by_stage = declare(library, "layers_by_stage", c_char_p, c_int64, c_int)
-write_file = declare(library, "write_file", c_char_p, c_char_p, c_char_p)
-explain_aborts = declare(library, "explain_aborts", None, c_char_p)
-load_trace = declare(library, "load_trace", c_char_p, c_char_p, POINTER(c_void_p))
-trace_json = declare(library, "trace_json", c_char_p, c_void_p)
-free_trace = declare(library, "free_trace", None, c_void_p)
-_OPTIONS = c_char_p, c_bool, c_int64, c_bool
-_CLUSTER = c_char_p, c_double, c_char_p, c_char_p, c_double, c_double
-_DEVICE_CHOICE = c_char_p, c_char_p, c_bool, c_char_p, *_CLUSTER
-estimate = declare(library, "estimate", c_char_p, c_void_p, c_char_p, *_OPTIONS, *_DEVICE_CHOICE, POINTER(c_void_p))
-report_json = declare(library, "report_json", c_char_p, c_void_p)
-report_text = declare(library, "report_text", c_char_p, c_void_p)
-free_report = declare(library, "free_report", None, c_void_p)
+_functions = SEAM.bind(library, "core_api", raise_failure)
+_last_failure = ctypes.PyDLL(str(CORE_LIBRARY)).steptime_failure  # this one keeps Python's lock, as the tracer's do
+_last_failure.restype = ctypes.c_uint8
+globals().update(SEAM.names | _functions)
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

@@ -14,7 +14,6 @@ from torch.utils.data import dataloader
 
 from . import _process, _tracer
 from ._batches import BatchServer
-from ._core import encode
 from ._patches import Patches
 from ._source import location
 
@@ -104,7 +103,7 @@ def watch_data_loaders(patches: Patches, stop: Callable[[], None]) -> None:
         finally:
             _tracer.set_loading_data(False)
         seconds, is_first = loader.times.typical(), iterator._num_yielded == 1
-        _tracer.note_batch(encode(location()), iterator._num_workers, seconds, loader.batches.samples, is_first)
+        _tracer.note_batch(location(), iterator._num_workers, seconds, loader.batches.samples, is_first)
         return batch
 
     patches.set(iterator_type, "__init__", noted_start)

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from ctypes import c_double, c_void_p
 
 import torch
 
 from . import _tracer
-from ._core import checked, encode
 
 Tensors = Sequence[torch.Tensor]
 
@@ -18,10 +16,7 @@ def distinct_elements(tensor: torch.Tensor) -> int:
 
 def launch(name: str, inputs: Tensors, outputs: Tensors, figures: Mapping[str, float]) -> None:
     """The kernel computes in the dtype of its first input."""
-    pointers = (c_void_p * (len(inputs) + len(outputs)))(*(tensor._cdata for tensor in (*inputs, *outputs)))
-    numbers = (c_double * len(figures))(*figures.values())
-    fields = encode(" ".join(figures))
-    checked(_tracer.launch_fused(encode(name), pointers, len(pointers), len(outputs), fields, numbers))
+    _tracer.launch_fused(name, inputs, outputs, figures.items())
 
 
 def _traffic(inputs: Tensors, outputs: Tensors) -> dict[str, float]:

@@ -9,14 +9,13 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
-from ctypes import c_int64
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from . import _tracer
-from ._core import InputError, checked, encode
+from ._core import InputError
 from ._patches import Patches
 from ._ranks import Ranks
 from ._source import location
@@ -117,7 +116,7 @@ def _simulate_groups(patches: Patches, world: World, own_rank: Callable[[], int]
             c10d._world.pg_map[group] = backend, c10d._world.pg_map[group][1]
             c10d._world.pg_backend_config[group] = _BACKEND_CONFIGS.get(backend, backend)
             ranks = given["global_ranks_in_group"] or range(world.gpus)
-            checked(_tracer.add_group(encode(group.group_name), (c_int64 * len(ranks))(*ranks), len(ranks)))
+            _tracer.add_group(group.group_name, ranks)
         return group, store
 
     backends = c10d.Backend

@@ -5,7 +5,6 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable
-from ctypes import c_double, c_void_p
 from importlib.machinery import ExtensionFileLoader
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _costs, _tracer
-from ._core import InputError, checked, encode
+from ._core import InputError
 from ._patches import Patches
 from ._source import TORCH_FOLDER, location
 
@@ -28,14 +27,13 @@ def _gpu_tensors(values: Any) -> list[torch.Tensor]:
 
 def record_foreign_kernel(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], results: Any = None) -> None:
     tensors = _gpu_tensors((args, kwargs, results))
-    work = None
+    work: tuple[float, ...] = ()
     if name in _costs.registered:
         cost = _costs.registered[name](*args, **kwargs)
         if not isinstance(cost, _costs.Cost):
             raise TypeError(f"the cost function of {name} must return a steptime.Cost, not {type(cost).__name__}")
-        work = (c_double * 3)(cost.flops, cost.bytes, cost.matmul)
-    pointers = (c_void_p * len(tensors))(*(tensor._cdata for tensor in tensors))
-    checked(_tracer.launch_foreign(encode(name), pointers, len(tensors), work))
+        work = cost.flops, cost.bytes, cost.matmul
+    _tracer.launch_foreign(name, tensors, work)
 
 
 def warn_of_uncounted_product(name: str, reason: str) -> None:

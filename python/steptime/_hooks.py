@@ -12,14 +12,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from . import _process, _tracer
 from ._compile import Compiler
-from ._core import encode
 from ._memory_labels import label_tensors
 from ._patches import Patches
 from ._samples import SampleCount, tokens_in
 from ._source import calling_frame, location
-from ._tracer import Directive, OptimizerKind, StepRule, WatchState
-
-LARGE_HOST_ELEMENTS = 1 << 16  # as in tracer/virtual_gpu/host_operators.cpp
+from ._tracer import LARGE_HOST_ELEMENTS, Directive, OptimizerKind, StepRule, WatchState
 
 _OPTIMIZER_KINDS: dict[type, OptimizerKind] = {
     torch.optim.Adam: OptimizerKind.ADAM,
@@ -98,7 +95,7 @@ class ModuleNames:
             self.numbers[key] = _tracer.add_module()
             self._watchers.append(weakref.ref(module, lambda _: self.numbers.pop(key, None)))
         self._names[self.numbers[key]] = name
-        _tracer.name_module(self.numbers[key], encode(name))
+        _tracer.name_module(self.numbers[key], name)
         for child_name, child in module._modules.items():
             if child is not None and id(child) not in seen:
                 self._add_tree(child, name if child_name == _wrapped_by(module) else f"{name}.{child_name}", seen)
@@ -186,7 +183,7 @@ class StepHooks:
             return torch.compiler.disable(self._before_update)(optimizer)  # type: ignore[no-any-return]
         self._optimizers[id(optimizer)] = weakref.ref(optimizer)
         self._launches_before_update = _tracer.launches()
-        _tracer.begin_optimizer(_OPTIMIZER_KINDS.get(type(optimizer), OptimizerKind.OTHER), encode(location()))
+        _tracer.begin_optimizer(_OPTIMIZER_KINDS.get(type(optimizer), OptimizerKind.OTHER), location())
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -206,7 +203,7 @@ class StepHooks:
                 return call(module, *args, **kwargs)
             number = numbers.get(id(module)) or self._names.add(module, running[-1] if running else None)
             is_top = not running and not self._backward_depth
-            enter(number, 0 if is_top else _tracer.RECOMPUTED)
+            enter(number, is_top)
             count = None
             if is_top:
                 count = self._counting = SampleCount((args, kwargs)) if _takes_samples(module, args) else None
@@ -221,8 +218,8 @@ class StepHooks:
                 leave()
             if count:
                 self._counting = None
-                shape = " x ".join(map(str, count.shape)).encode()
-                _tracer.describe_input(count.samples, shape, torch.is_grad_enabled(), tokens_in(module, args, kwargs))
+                tokens = tokens_in(module, args, kwargs)
+                _tracer.describe_input(count.samples, tokens, count.shape, torch.is_grad_enabled())
             if is_top and not self._in_one_pass:
                 self.boundary(StepRule.FORWARD, hash((_call_site(), type(module))))
             return result

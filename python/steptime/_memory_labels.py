@@ -15,7 +15,7 @@ def _label(tensor: object, role: Role, module: int) -> None:
         for name in tensor.__tensor_flatten__()[0]:
             _label(getattr(tensor, name), role, module)
     else:
-        _tracer.label(tensor._cdata, role, module)
+        _tracer.label(tensor, role, module)
 
 
 def _label_parameter(parameter: torch.Tensor, module: int) -> None:

@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 
 from . import _process, _tracer
-from ._core import checked
 
 POLL_SECONDS = 0.02
 
@@ -41,7 +40,7 @@ class Ranks:
             _process.claim()
             for start in self.on_start:
                 start(self.rank, self._folder / str(self.rank))
-        checked(_tracer.open_mail(folder, self.rank))
+        _tracer.open_mail(folder, self.rank)
         return self.rank
 
     def leave(self, script_ended: bool) -> None:

@@ -5,11 +5,9 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable
-from ctypes import byref, c_void_p
 from typing import Any
 
 from . import _core
-from ._core import checked, encode
 
 PathLike = str | os.PathLike[str]
 
@@ -24,7 +22,7 @@ class _JsonDocument:
 
     def save(self, path: PathLike) -> None:
         """Write the JSON form, atomically."""
-        checked(_core.write_file(os.fsencode(path), encode(self.to_json())))
+        _core.write_file(os.fsencode(path), self.to_json())
 
     def __reduce__(self) -> Any:
         raise TypeError(f"a {type(self).__name__} cannot be pickled or copied; use save() or to_dict()")
@@ -33,33 +31,31 @@ class _JsonDocument:
 class Trace(_JsonDocument):
     """A recorded step, from VirtualGpu.trace() or Trace.load()."""
 
-    def __init__(self, handle: c_void_p, gpu: str = "") -> None:
+    def __init__(self, handle: int, gpu: str = "") -> None:
         self._handle = handle
         self._gpu = gpu  # the trace itself knows only an id, which does not find a device file
         weakref.finalize(self, _core.free_trace, handle).atexit = False
 
     @classmethod
     def load(cls, path: PathLike) -> "Trace":
-        handle = c_void_p()
-        checked(_core.load_trace(os.fsencode(path), byref(handle)))
-        return cls(handle)
+        return cls(_core.load_trace(os.fsencode(path)))
 
     def to_json(self) -> str:
-        return checked(_core.trace_json(self._handle))
+        return str(_core.trace_json(self._handle))
 
 
 class Report(_JsonDocument):
     """Estimates of a trace. str() gives the terminal report, and to_dict() the JSON one."""
 
-    def __init__(self, handle: c_void_p) -> None:
+    def __init__(self, handle: int) -> None:
         self._handle = handle
         weakref.finalize(self, _core.free_report, handle).atexit = False
 
     def to_json(self) -> str:
-        return checked(_core.report_json(self._handle))
+        return str(_core.report_json(self._handle))
 
     def __repr__(self) -> str:
-        return checked(_core.report_text(self._handle))
+        return str(_core.report_text(self._handle))
 
 
 def estimate(
@@ -98,10 +94,21 @@ def estimate(
         # The comma keeps an empty list from meaning the trace's own GPU.
         names: Iterable[PathLike] = [gpu] if isinstance(gpu, str | os.PathLike) else gpu
         gpus = ",".join(os.fspath(name) for name in names) or ","
-    handle = c_void_p()
-    options = encode(estimator or ""), blocking_launches, samples_per_step or 0, advice
-    choice = encode(device or ""), os.fsencode(benchmarks or ""), fresh, os.fsencode(sys.executable)
-    links = encode(interconnect or ""), network_gbps or 0, encode(network or ""), os.fsencode(nccl_log or "")
-    machine = power_limit or 0, host_speed or 0
-    checked(_core.estimate(trace._handle, encode(gpus), *options, *choice, *links, *machine, byref(handle)))
-    return Report(handle)
+    arguments = _core.EstimateArguments(
+        gpus=gpus,
+        estimator=estimator,
+        blocking_launches=blocking_launches,
+        samples_per_step=samples_per_step,
+        advice=advice,
+        device=device,
+        benchmarks=os.fsencode(benchmarks or ""),
+        fresh=fresh,
+        python=os.fsencode(sys.executable),
+        interconnect=interconnect,
+        network_gbps=network_gbps,
+        network=network,
+        nccl_log=os.fsencode(nccl_log or ""),
+        power_limit=power_limit,
+        host_speed=host_speed,
+    )
+    return Report(_core.estimate(trace._handle, arguments))

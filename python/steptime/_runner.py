@@ -63,8 +63,14 @@ class VirtualRun(ScriptRun):
 
         self._session.__enter__()
         _tracer.explain_raw_reads()
-        further, look_ahead = self._settings["further"] and not self._names_a_model(), self._settings["look_ahead"]
-        _tracer.watch(further, self._settings["watch"], True, -1 if look_ahead is None else look_ahead)
+        settings = _tracer.WatchSettings(
+            further=self._settings["further"] and not self._names_a_model(),
+            least_steps=self._settings["watch"],
+            follows_loaders=True,
+            has_look_ahead=self._settings["look_ahead"] is not None,
+            look_ahead_seconds=self._settings["look_ahead"],
+        )
+        _tracer.watch(settings)
         Patches().wrap(time, "sleep", self._sleep)
 
     def _obey(self, directive: int) -> None:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from . import _core, _process
-from ._core import InputError, encode
+from ._core import InputError
 
 if TYPE_CHECKING:
     from ._file_guard import FileGuard
@@ -80,7 +80,7 @@ def ending_at_refusals(scratch: Path) -> Iterator[None]:
         if not (lacks_memory := is_out_of_host_memory(error)) and not isinstance(error, InputError | ImportError):
             raise
         message = "this machine ran out of memory before the script began" if lacks_memory else str(error)
-        _core.write_file(os.fsencode(scratch / "input-error"), encode(message))
+        _core.write_file(os.fsencode(scratch / "input-error"), message)
         os._exit(0)
 
 
@@ -218,7 +218,7 @@ class ScriptRun(abc.ABC):
             raise
 
     def _write(self, name: str, text: str) -> None:
-        _core.write_file(os.fsencode(self._scratch / name), encode(text))
+        _core.write_file(os.fsencode(self._scratch / name), text)
 
     def _end(self, outcome: str, text: str) -> NoReturn:
         """Ends the process with the guard still up: the script's other threads may be saving.
@@ -226,8 +226,8 @@ class ScriptRun(abc.ABC):
         Its keeper ends what it started, and the scratch folder's owner removes its files.
         """
         self._ending.acquire()
-        self._write(outcome, text)
         try:
+            self._write(outcome, text)
             sys.stdout.flush()
             sys.stderr.flush()
         finally:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from ctypes import byref, c_void_p
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,7 +10,7 @@ import torch
 from . import _tracer
 from ._adapters import adapt_libraries
 from ._compile import Compiler
-from ._core import InputError, checked, encode
+from ._core import InputError
 from ._cuda.data_parallel import run_data_parallel
 from ._cuda.graphs import patch_cuda_graphs
 from ._cuda.surface import patch_cuda
@@ -62,13 +61,12 @@ class Session:
             raise InputError(
                 "real CUDA is already initialised in this process; enter VirtualGpu before any use of the GPU"
             )
-        checked(_tracer.enter(encode(json.dumps(self._gpu)), locator))
-        _tracer.set_subclass_watcher(watch_host_subclass)
+        _tracer.enter(json.dumps(self._gpu), locator, watch_host_subclass)
         patches = self._patches
         patches.callback(_tracer.leave)
         try:
             for place, value in self._overrides.items():
-                _tracer.override(encode(place), value)
+                _tracer.override(place, value)
             patch_cuda(patches, self._gpu, self.world.gpus_per_node)
             install_stand_ins(patches)
             self.hooks.install(patches)
@@ -95,7 +93,7 @@ class Session:
         if not self._in_explicit_step:
             self.hooks.boundary(StepRule.MARKER, 0)
 
-    def trace(self, step: Callable[[], object], watch: int = 0) -> c_void_p:
+    def trace(self, step: Callable[[], object], watch: int = 0) -> int:
         try:
             return self._trace(step, watch)
         except Exception as error:
@@ -104,12 +102,12 @@ class Session:
         self.compiler.give_up(failure)
         return self._trace(step, watch)
 
-    def _trace(self, step: Callable[[], object], watch: int) -> c_void_p:
+    def _trace(self, step: Callable[[], object], watch: int) -> int:
         _tracer.begin_explicit_steps()
-        _tracer.watch(False, watch, False, 0)
+        _tracer.watch(_tracer.WatchSettings(least_steps=watch))
         self._in_explicit_step = True
         try:
-            for _ in range(max(_tracer.most_explicit_steps(), 2 * watch)):
+            for _ in range(max(_tracer.MOST_EXPLICIT_STEPS, 2 * watch)):
                 step()
                 if _tracer.boundary(StepRule.MARKER, 0) == Directive.STOP:
                     break
@@ -119,7 +117,7 @@ class Session:
         self.hooks.label_memory()
         return self.finish(getattr(step, "__name__", type(step).__name__))
 
-    def finish(self, source: str) -> c_void_p:
+    def finish(self, source: str) -> int:
         """The handle of the trace of the steps so far."""
         if withheld := self.files.withheld:
             more = f" and {len(withheld) - PATHS_NAMED} more" if len(withheld) > PATHS_NAMED else ""
@@ -129,6 +127,4 @@ class Session:
         if torch.backends.cuda.matmul.fp32_precision == "bfx9":
             message = "float32 products are priced as usual; emulating them in bfloat16 (bfx9) can be faster."
             _tracer.assume("dtype", message, warning=True)
-        handle = c_void_p()
-        checked(_tracer.finish(encode(source), encode(torch.__version__), byref(handle)))
-        return handle
+        return int(_tracer.finish(source, torch.__version__))

@@ -11,7 +11,6 @@ import torch
 
 from . import _tracer
 from ._build import cache_folder
-from ._core import encode
 
 OWN_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
 TORCH_FOLDER = os.path.dirname(os.path.abspath(torch.__file__)) + os.sep
@@ -43,7 +42,8 @@ def location() -> str:
 
 
 def _locate() -> int:
-    _latest.text = ctypes.create_string_buffer(encode(location()))  # C++ reads it after this returns
+    # C++ reads the text after this returns, so it is kept.
+    _latest.text = ctypes.create_string_buffer(location().encode(errors="surrogateescape"))
     return ctypes.addressof(_latest.text)
 
 

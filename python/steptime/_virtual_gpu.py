@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from . import _core
-from ._core import InputError, checked, encode
+from ._core import InputError
 from ._results import PathLike, Trace
 
 if TYPE_CHECKING:
@@ -31,9 +31,9 @@ class VirtualGpu:
         gpus_per_node: int | None = None,
     ) -> None:
         name = os.fspath(gpu)
-        self._identity = json.loads(checked(_core.find_gpu(encode(name), gpus)))
+        self._identity = json.loads(_core.find_gpu(name, gpus))
         self._gpu = os.path.abspath(name) if name.endswith(".json") or os.sep in name else name
-        self._world = gpus, int(checked(_core.gpus_per_node(gpus, gpus_per_node or 0)))
+        self._world = gpus, _core.gpus_per_node(gpus, gpus_per_node or 0)
         self._assume = dict(assume or {})
         self._session: Session | None = None
 

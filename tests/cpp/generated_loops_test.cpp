@@ -27,10 +27,10 @@ constexpr std::int64_t full_rows = 64;
 class LoopPlayer {
  public:
   explicit LoopPlayer(const Loop& loop, std::size_t least_steps = 0) {
-    recorder_.watch().configure({.further = true, .least_steps = least_steps});
-    for (int key = 0; key < loop.optimizers; ++key) recorder_.watch().expect_optimizer(key + 1);
+    recorder_.watch.configure({.further = true, .least_steps = least_steps});
+    for (int key = 0; key < loop.optimizers; ++key) recorder_.watch.expect_optimizer(key + 1);
     for (int i = 0; i < loop.validation_passes; ++i) pass(StepRule::forward, full_rows / 2);
-    for (int step = 0; step < loop.steps && recorder_.watch().state() != WatchState::done; ++step) {
+    for (int step = 0; step < loop.steps && recorder_.watch.state() != WatchState::done; ++step) {
       for (int i = 0; loop.period > 0 && step % loop.period == 0 && i < loop.rare_passes; ++i)
         pass(StepRule::forward, full_rows);
       const std::int64_t rows =
@@ -72,7 +72,7 @@ class LoopPlayer {
     if (is_new) known->second = recorder_.add_operator(Op("relu").with("self", tensor({rows})).gives(tensor({rows})));
     const std::int64_t block = recorder_.allocate(rows << 20U, 0);
     recorder_.launch(known->second, {.in_backward = rule == StepRule::backward});
-    recorder_.free(block, rows << 20U);
+    recorder_.log.free(block, rows << 20U);
     recorder_.boundary(rule, key);
   }
 
@@ -151,6 +151,13 @@ TEST(GeneratedLoops, WatchingLongerFindsALateChange) {
 TEST(GeneratedLoops, AnUpdateThatNeverComesIsAHeadline) {
   EXPECT_EQ(LoopPlayer({.groups = 0, .steps = 2000}).headlines(), "one micro-batch only");
   EXPECT_EQ(LoopPlayer({.validation_passes = 2000, .steps = 0}).headlines(), "no training step seen");
+}
+
+TEST(ModuleStack, TheLargestInputHasTheMostElements) {
+  ModuleStack modules;
+  modules.calls = {{.input = {.shape = {128, 128}}}, {.input = {.shape = {8, 8192}}}, {}};
+  EXPECT_EQ(modules.largest_input(0, 1), "8 x 8192");
+  EXPECT_EQ(modules.largest_input(1, 2), "");
 }
 
 }  // namespace

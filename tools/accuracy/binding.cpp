@@ -1,5 +1,7 @@
 // What the fit needs of C++: which coefficients each kernel or collective has, its time under any values of those,
 // and the timeline. formulas.py is the other side.
+#include "tools/accuracy/binding.h"
+
 #include <algorithm>
 #include <deque>
 #include <map>
@@ -8,7 +10,6 @@
 #include "costmodel/calibrated/kernel_time.h"
 #include "costmodel/links/collective_model.h"
 #include "estimator/measure/timing_file.h"
-#include "python/binding/c_call.h"
 #include "steptime/calibrated.h"
 #include "steptime/pricing.h"
 #include "steptime/profile_pricing.h"
@@ -172,31 +173,28 @@ class Collection {
 
 extern "C" {
 
-Collection* fitting_new() { return new Collection; }
-void fitting_free(Collection* collection) { delete collection; }
+Collection* fitting_new() noexcept { return new Collection; }
+void fitting_free(Collection* collection) noexcept { delete collection; }
 
-const char* fitting_add_trace(Collection* collection, const char* path, const char* gpu, double network_gbps,
-                              int context) {
-  return answer([&] {
+void fitting_add_trace(Collection* collection, const char* path, const char* gpu, double network_gbps, int context) {
+  attempt([&] {
     Device device = find_device(gpu);
     device.cluster.network_gbps = network_gbps;
     collection->add(load_trace(path), device, context);
   });
 }
 
-const char* fitting_add_timings(Collection* collection, const char* path, int context, double copies) {
-  return answer([&] { collection->add_timings(path, context, copies); });
+void fitting_add_timings(Collection* collection, const char* path, int context, double copies) {
+  attempt([&] { collection->add_timings(path, context, copies); });
 }
 
-const char* fitting_add_profile(Collection* collection, const char* path, int context) {
-  return answer([&] { collection->add_profile(path, context); });
+void fitting_add_profile(Collection* collection, const char* path, int context) {
+  attempt([&] { collection->add_profile(path, context); });
 }
 
-// Of all the GPUs, but for a message, which goes from the first to the last. `network` is empty within a node.
-const char* fitting_add_collective(Collection* collection, const char* gpu, const char* interconnect,
-                                   const char* network, double gbps, const char* name, int gpus, int gpus_per_node,
-                                   double bytes) {
-  return answer([&] {
+void fitting_add_collective(Collection* collection, const char* gpu, const char* interconnect, const char* network,
+                            double gbps, const char* name, int gpus, int gpus_per_node, double bytes) {
+  attempt([&] {
     Device device = find_device(gpu);
     device.cluster = {.interconnect = interconnect, .network_gbps = gbps, .network = network};
     device.cluster.check();
@@ -210,26 +208,25 @@ const char* fitting_add_collective(Collection* collection, const char* gpu, cons
   });
 }
 
-const char* fitting_coefficients(const Collection* collection) { return collection->coefficients.lines.c_str(); }
-const char* fitting_labels(const Collection* collection) { return collection->labels.lines.c_str(); }
-std::size_t fitting_formula_count(const Collection* collection) { return collection->formulas.size(); }
+const char* fitting_coefficients(const Collection* collection) noexcept {
+  return collection->coefficients.lines.c_str();
+}
+const char* fitting_labels(const Collection* collection) noexcept { return collection->labels.lines.c_str(); }
+std::uint64_t fitting_formula_count(const Collection* collection) noexcept { return collection->formulas.size(); }
 
-const double* fitting_table(Collection* collection, const char* name, std::size_t* size) {
+Array<double> fitting_table(Collection* collection, const char* name) noexcept {
   const std::vector<double>& table = collection->tables[name];
-  *size = table.size();
-  return table.data();
+  return {table.data(), table.size()};
 }
 
-// Both arrays have an entry for each formula.
-void fitting_times(const Collection* collection, const Exponents* exponents, double* seconds) {
+void fitting_times(const Collection* collection, const Exponents* exponents, double* seconds) noexcept {
   for (std::size_t i = 0; i < collection->formulas.size(); ++i)
     seconds[i] = collection->formulas[i](exponents[i]).count();
 }
 
-// The workload's step, in seconds, where formula i takes times[i]. `host_exponents` are by host_causes.
-double fitting_step_time(const Collection* collection, std::size_t index, const double* times,
-                         const std::array<double, host_causes.size()>* host_exponents) {
-  const Workload& chosen = collection->workloads.at(index);
+double fitting_step_time(const Collection* collection, int workload, const double* times,
+                         const HostExponents* host_exponents) noexcept {
+  const Workload& chosen = collection->workloads.at(workload);
   const CalibratedHost host = host_under(*host_exponents);
   Pricing pricing{.costs = chosen.costs, .host = host.model};
   auto kernel = chosen.kernels.begin();

@@ -2,16 +2,15 @@
 
 import ctypes
 import functools
-import os
 import weakref
-from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from steptime._core import checked
+from steptime._core import raise_failure
+from steptime._seam import Header
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -37,74 +36,59 @@ class Binding:
     """A collection in binding.cpp: of workloads and their kernels, or of collectives."""
 
     def __init__(self) -> None:
-        self._library = library = ctypes.CDLL(str(Path(__file__).parents[2] / "build" / "libsteptime_fitting.so"))
-        functions: list[tuple[str, Any, list[Any]]] = [
-            ("free", None, []),
-            ("add_trace", c_char_p, [c_char_p, c_char_p, c_double, c_int]),
-            ("add_timings", c_char_p, [c_char_p, c_int, c_double]),
-            ("add_profile", c_char_p, [c_char_p, c_int]),
-            ("add_collective", c_char_p, [c_char_p, c_char_p, c_char_p, c_double, c_char_p, c_int, c_int, c_double]),
-            ("coefficients", c_char_p, []),
-            ("labels", c_char_p, []),
-            ("formula_count", c_size_t, []),
-            ("table", POINTER(c_double), [c_char_p, POINTER(c_size_t)]),
-            ("times", None, [c_void_p, c_void_p]),
-            ("step_time", c_double, [c_size_t, c_void_p, c_void_p]),
-        ]
-        for name, result, arguments in functions:
-            function = getattr(library, f"fitting_{name}")
-            function.restype, function.argtypes = result, [c_void_p, *arguments]
-        library.fitting_new.restype = c_void_p
-        self._handle = library.fitting_new()
-        weakref.finalize(self, library.fitting_free, self._handle)
+        library = ctypes.CDLL(str(Path(__file__).parents[2] / "build" / "libsteptime_fitting.so"))
+        header = Header(Path(__file__).with_name("binding.h"))
+        self._library = SimpleNamespace(**header.bind(library, "steptime::calibrated", raise_failure))
+        self._handle = self._library.new()
+        weakref.finalize(self, self._library.free, self._handle)
         self.workloads = 0
 
-    def _added(self, reply: bytes) -> int:
-        checked(reply)
+    def _new_workload(self) -> int:
         self.workloads += 1
         return self.workloads - 1
 
     def add_trace(self, path: Path, gpu: str, network_gbps: float, context: int) -> int:
         """Returns the workload's number, as the next two do."""
-        files = os.fsencode(path), os.fsencode(gpu)
-        return self._added(self._library.fitting_add_trace(self._handle, *files, network_gbps, context))
+        self._library.add_trace(self._handle, path, gpu, network_gbps, context)
+        return self._new_workload()
 
     def add_timings(self, path: Path, context: int, copies: float) -> int:
-        return self._added(self._library.fitting_add_timings(self._handle, os.fsencode(path), context, copies))
+        self._library.add_timings(self._handle, path, context, copies)
+        return self._new_workload()
 
     def add_profile(self, path: Path, context: int) -> int:
-        return self._added(self._library.fitting_add_profile(self._handle, os.fsencode(path), context))
+        self._library.add_profile(self._handle, path, context)
+        return self._new_workload()
 
     def add_collective(self, row: dict[str, str]) -> None:
         """The row has a file's labels, and the call's `op`, `n_gpus` and `bytes`."""
-        links = b"pcie" if row["link"] == "pcie" else b"nvlink", row.get("network", "").encode()
+        links = "pcie" if row["link"] == "pcie" else "nvlink", row.get("network", "")
         gpus = int(row["n_gpus"]), int(row.get("gpus_per_node", row["n_gpus"]))
-        call = float(row.get("network_gbps", 0)), row["op"].removeprefix("nccl::").encode(), *gpus, float(row["bytes"])
-        checked(self._library.fitting_add_collective(self._handle, row["gpu"].encode(), *links, *call))
+        call = float(row.get("network_gbps", 0)), row["op"].removeprefix("nccl::"), *gpus, float(row["bytes"])
+        self._library.add_collective(self._handle, row["gpu"], *links, *call)
 
     def coefficients(self) -> list[str]:
-        return str(self._library.fitting_coefficients(self._handle).decode()).splitlines()
+        return str(self._library.coefficients(self._handle)).splitlines()
 
     def labels(self) -> list[str]:
-        return str(self._library.fitting_labels(self._handle).decode()).splitlines()
+        return str(self._library.labels(self._handle)).splitlines()
 
     def formula_count(self) -> int:
-        return int(self._library.fitting_formula_count(self._handle))
+        return int(self._library.formula_count(self._handle))
 
     def table(self, name: str) -> Floats:
-        size, columns = c_size_t(), len(TABLES[name])
-        data = self._library.fitting_table(self._handle, name.encode(), byref(size))
-        return np.ctypeslib.as_array(data, (size.value,)).reshape(-1, columns) if size.value else np.empty((0, columns))
+        table, columns = self._library.table(self._handle, name), len(TABLES[name])
+        return (np.ctypeslib.as_array(table.data, (table.size,)) if table.size else np.empty(0)).reshape(-1, columns)
 
     def times(self, exponents: Floats) -> Floats:
         """Seconds for each formula, from its row of SLOTS exponents."""
         seconds = np.empty(len(exponents))
-        self._library.fitting_times(self._handle, exponents.ctypes.data, seconds.ctypes.data)
+        self._library.times(self._handle, exponents.ctypes.data, seconds.ctypes.data)
         return seconds
 
     def step_times(self, workloads: Indices, times: Floats, hosts: Floats) -> Floats:
         """Seconds through the timeline. `hosts` has a row of HOST_PARTS exponents for each workload."""
-        step_time, pairs = self._library.fitting_step_time, zip(workloads, hosts, strict=True)
+        step_time, pairs = self._library.step_time, zip(workloads, hosts, strict=True)
         return np.array([step_time(self._handle, int(one), times.ctypes.data, host.ctypes.data) for one, host in pairs])
 
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <utility>
 
-#include "tracer/recording/log.h"
+#include "tracer/recording/trace_cutter.h"
 
 namespace steptime {
 namespace {
@@ -98,20 +98,20 @@ void find_parameters(const std::vector<Allocate*>& lasting, std::multimap<std::i
 
 }  // namespace
 
-void assign_roles(std::deque<Event>& log, std::size_t begin, std::size_t end, std::span<const LogBoundary> boundaries,
-                  const std::unordered_map<std::int64_t, BlockLabel>& labels) {
+void assign_roles(RunLog& log, std::size_t begin, std::size_t end) {
   const auto is_backward = [](const Event& event) {
     return std::holds_alternative<Launch>(event) && std::get<Launch>(event).phase == Phase::backward;
   };
-  RoleFinder finder(std::ranges::any_of(log, is_backward), begin);
+  std::span<const LogBoundary> boundaries = log.boundaries;
+  RoleFinder finder(std::ranges::any_of(log.events, is_backward), begin);
   for (std::size_t i = 0; i < end; ++i) {
     for (; !boundaries.empty() && boundaries.front().position <= i; boundaries = boundaries.subspan(1))
       finder.set_in_backward(false);
-    if (auto* allocation = std::get_if<Allocate>(&log[i])) {
+    if (auto* allocation = std::get_if<Allocate>(&log.events[i])) {
       finder.allocate(*allocation, i);
-    } else if (const auto* launch = std::get_if<Launch>(&log[i])) {
+    } else if (const auto* launch = std::get_if<Launch>(&log.events[i])) {
       finder.launch(*launch);
-    } else if (const auto* release = as_block_free(log[i])) {
+    } else if (const auto* release = as_block_free(log.events[i])) {
       finder.free(release->block);
     }
   }
@@ -120,9 +120,9 @@ void assign_roles(std::deque<Event>& log, std::size_t begin, std::size_t end, st
   bool has_parameters = false;
   std::multimap<std::int64_t, int> gradients;
   for (std::size_t i = 0; i < end; ++i) {
-    auto* block = std::get_if<Allocate>(&log[i]);
+    auto* block = std::get_if<Allocate>(&log.events[i]);
     if (block == nullptr) continue;
-    if (const auto label = labels.find(block->block); label != labels.end()) {
+    if (const auto label = log.labels.find(block->block); label != log.labels.end()) {
       block->role = label->second.role;
       block->module = label->second.module;
     }

@@ -3,7 +3,7 @@
 #include <map>
 #include <unordered_set>
 
-#include "tracer/recording/log.h"
+#include "tracer/recording/trace_cutter.h"
 
 namespace steptime {
 namespace {
@@ -93,18 +93,17 @@ class Condenser {
 
 }  // namespace
 
-CondensedHistory history_before(const std::deque<Event>& log, StepRule rule, const StepSpan& first,
-                                std::span<const LogBoundary> boundaries, std::size_t set_up_end) {
-  const std::vector<std::size_t> ends = span_ends(rule, first, boundaries);
+CondensedHistory history_before(const RunLog& log, StepRule rule, const StepSpan& first, std::size_t set_up_end) {
+  const std::vector<std::size_t> ends = span_ends(rule, first, log.boundaries);
   const std::size_t steps_begin = first.begin.events;
   std::unordered_set<std::uint64_t> seen;
   for (std::size_t i = 1; i < ends.size(); ++i) {
-    if (ends[i - 1] >= steps_begin) seen.insert(allocation_pattern(log, ends[i - 1], ends[i]));
+    if (ends[i - 1] >= steps_begin) seen.insert(allocation_pattern(log.events, ends[i - 1], ends[i]));
   }
-  Condenser condenser(log, set_up_end);
+  Condenser condenser(log.events, set_up_end);
   for (std::size_t begin = 0; const std::size_t end : ends) {
     if (end > steps_begin) break;
-    if (seen.insert(allocation_pattern(log, begin, end)).second) {
+    if (seen.insert(allocation_pattern(log.events, begin, end)).second) {
       condenser.keep(begin, end);
     } else {
       condenser.skip(begin, end);
@@ -112,18 +111,6 @@ CondensedHistory history_before(const std::deque<Event>& log, StepRule rule, con
     begin = end;
   }
   return condenser.take();
-}
-
-NetEffect net_effect(const std::deque<Event>& log, std::size_t begin, std::size_t end) {
-  NetEffect effect;
-  std::map<std::int64_t, Allocate> live;
-  for (std::size_t i = begin; i < end; ++i) {
-    if (const auto* block = std::get_if<Allocate>(&log[i])) live.emplace_hint(live.end(), block->block, *block);
-    const Free* release = as_block_free(log[i]);
-    if (release != nullptr && live.erase(release->block) == 0) effect.older.push_back(*release);
-  }
-  for (const auto& [block, allocation] : live) effect.lasting.push_back(allocation);
-  return effect;
 }
 
 }  // namespace steptime

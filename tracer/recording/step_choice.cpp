@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "tracer/recording/course.h"
+#include "tracer/recording/step_pattern.h"
 
 namespace steptime {
 namespace {
@@ -18,14 +18,14 @@ struct StepKind {
 };
 
 // Where a loader's batches differ, a run of equal ones is chance or sorting, and all of them count.
-Course course_given_loaders(const WatchedRun& run) {
-  Course course = run.found.course;
-  const bool all_alike = course.kind == Course::Kind::steady && course.typical == course.same_program;
-  if (run.survey.sizes_differ && course.kind != Course::Kind::periodic && !all_alike) {
-    course.kind = Course::Kind::irregular;
-    course.typical = course.same_program;
+StepPattern pattern_given_loaders(const WatchedRun& run) {
+  StepPattern pattern = run.found.pattern;
+  const bool all_alike = pattern.kind == StepPattern::Kind::steady && pattern.typical == pattern.same_program;
+  if (run.survey.sizes_differ && pattern.kind != StepPattern::Kind::periodic && !all_alike) {
+    pattern.kind = StepPattern::Kind::irregular;
+    pattern.typical = pattern.same_program;
   }
-  return course;
+  return pattern;
 }
 
 // What the end of an epoch brings is no training step: validation, and a short batch among full ones.
@@ -111,8 +111,8 @@ std::size_t example_of(const StepKind& kind, const WatchedRun& run) {
 }
 
 // What comes before the first step of a typical kind is warm-up, which the trace's history holds.
-std::size_t end_of_warm_up(const WatchedRun& run, const Course& course) {
-  const std::uint64_t typical = done_in(run.edges, course.typical.begin).shapes;
+std::size_t end_of_warm_up(const WatchedRun& run, const StepPattern& pattern) {
+  const std::uint64_t typical = done_in(run.edges, pattern.typical.begin).shapes;
   std::size_t step = 0;
   while (done_in(run.edges, step).shapes != typical) ++step;
   return step;
@@ -120,30 +120,16 @@ std::size_t end_of_warm_up(const WatchedRun& run, const Course& course) {
 
 }  // namespace
 
-std::vector<std::int64_t> peaks_between(const std::deque<Event>& log, std::span<const Progress> edges) {
-  std::vector<std::int64_t> peaks;
-  for (std::size_t step = 0; step + 1 < edges.size(); ++step) {
-    std::int64_t bytes = edges[step].resident_bytes;
-    std::int64_t& peak = peaks.emplace_back(bytes);
-    for (std::size_t i = edges[step].events; i < edges[step + 1].events; ++i) {
-      if (const auto* allocation = std::get_if<Allocate>(&log[i])) bytes += allocated_size(allocation->bytes);
-      if (const auto* release = std::get_if<Free>(&log[i])) bytes -= allocated_size(release->bytes);
-      peak = std::max(peak, bytes);
-    }
-  }
-  return peaks;
-}
-
 StepChoice choose_steps(const WatchedRun& run) {
-  StepChoice choice{.course = course_given_loaders(run)};
-  choice.counted = training_steps_in(run, choice.course.typical);
+  StepChoice choice{.pattern = pattern_given_loaders(run)};
+  choice.counted = training_steps_in(run, choice.pattern.typical);
   for (const StepKind& kind : thinned(kinds_in(run, choice.counted)))
     choice.weights[example_of(kind, run)] = kind.weight;
   if (choice.weights.size() == 1) choice.weights.begin()->second = 1;
 
   choice.fullest =
       std::ranges::max_element(choice.weights, {}, [&](const auto& chosen) { return run.peaks[chosen.first]; })->first;
-  const auto after_warm_up = std::span(run.peaks).subspan(end_of_warm_up(run, choice.course));
+  const auto after_warm_up = std::span(run.peaks).subspan(end_of_warm_up(run, choice.pattern));
   if (const auto highest = std::ranges::max_element(after_warm_up);
       is_clearly_more(*highest, run.peaks[choice.fullest])) {
     choice.fullest = &*highest - run.peaks.data();

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "tracer/recording/recorder.h"
+#include "tracer/recording/watch.h"
 
 namespace steptime {
 
@@ -22,13 +22,11 @@ struct WatchedRun {
 };
 
 struct StepChoice {
-  Course course;
+  StepPattern pattern;
   std::map<std::size_t, double> weights;  // by step
   std::vector<std::size_t> counted;       // the typical steps that the mean is of
   std::size_t fullest = 0;                // the chosen step with the highest peak
 };
-
-[[nodiscard]] std::vector<std::int64_t> peaks_between(const std::deque<Event>& log, std::span<const Progress> edges);
 
 [[nodiscard]] StepChoice choose_steps(const WatchedRun& run);
 

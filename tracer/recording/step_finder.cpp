@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-#include "tracer/recording/course.h"
+#include "tracer/recording/step_pattern.h"
 
 namespace steptime {
 namespace {
@@ -154,7 +154,7 @@ FoundSteps StepFinder::read(StepRule rule, bool ended) const {
   found.edges = found.watched;
   if (found.watched.size() == 1) return found;
   keep_last_steps(found);
-  found.course = course_of(found.watched, ended);
+  found.pattern = pattern_of(found.watched, ended);
   return found;
 }
 

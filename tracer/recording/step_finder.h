@@ -35,7 +35,7 @@ struct StepRange {
 };
 
 // How a run's steps follow one another.
-struct Course {
+struct StepPattern {
   enum class Kind : std::uint8_t { steady, periodic, irregular, growing };
 
   Kind kind = Kind::steady;
@@ -55,7 +55,7 @@ struct FoundSteps {
 
   // The edges of every step but the first, which creates optimizer state and fills caches. `edges` is a stretch of it.
   std::vector<Progress> watched{};
-  Course course{};                    // of `watched`
+  StepPattern pattern{};              // of `watched`
   std::size_t calls_per_update = 1;   // of optimizers, with no pass between them
   std::optional<StepRule> awaited{};  // a stronger boundary that there were signs of, and that never came
   bool ended = false;                 // the run did, so that there are no more steps to see

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "tracer/recording/course.h"
 #include "tracer/recording/step_choice.h"
+#include "tracer/recording/step_pattern.h"
 
 namespace steptime {
 namespace {
@@ -56,19 +56,19 @@ std::string why_largest_is_unknown(const LoaderSurvey& survey) {
 class ChoiceNotes {
  public:
   ChoiceNotes(const WatchedRun& run, const StepChoice& choice)
-      : run_(run), found_(run.found), choice_(choice), typical_(choice.course.typical) {
+      : run_(run), found_(run.found), choice_(choice), typical_(choice.pattern.typical) {
     for (std::size_t step = typical_.begin; step < typical_.end; ++step) ++typical_kinds_[done(step).shapes];
     for (const std::size_t step : choice.counted)
       mean_work_ += done(step).work / static_cast<double>(choice.counted.size());
     while (!typical_kinds_.contains(done(first_typical_).shapes)) ++first_typical_;
-    if (choice.course.kind == Course::Kind::irregular) first_typical_ = typical_.begin;
+    if (choice.pattern.kind == StepPattern::Kind::irregular) first_typical_ = typical_.begin;
   }
 
   StepNotes all() {
     note(notes_,
          fmt::format("{} {} steps were watched, {}. {}", ending_of(found_), found_.steps_run,
                      found_.ended ? "which is the whole run" : "and later or rarer work is not counted (--watch)",
-                     pattern()));
+                     describe_pattern()));
     note_what_never_came(notes_, found_);
     about_earlier_steps();
     about_validation();
@@ -81,12 +81,12 @@ class ChoiceNotes {
  private:
   [[nodiscard]] Progress done(std::size_t step) const { return done_in(run_.edges, step); }
 
-  [[nodiscard]] std::string pattern() const {
+  [[nodiscard]] std::string describe_pattern() const {
     if (std::ranges::count_if(choice_.weights, [](const auto& step) { return step.second > 0; }) == 1)
       return "One steady step stands for them.";
-    if (choice_.course.kind == Course::Kind::periodic) {
+    if (choice_.pattern.kind == StepPattern::Kind::periodic) {
       return fmt::format("They repeat every {}, so the figures are the mean of {} in a row, and memory is the highest.",
-                         choice_.course.period, choice_.course.period);
+                         choice_.pattern.period, choice_.pattern.period);
     }
     return fmt::format("Steps differ, so the figures are the mean of {}, and memory is their highest.",
                        run_.trial_shares.size() > 1 ? fmt::format("the loader's {} batches", run_.survey.batches)
@@ -142,17 +142,17 @@ class ChoiceNotes {
 
   // Equal numbers of launches with other peaks mean other sizes. Steps that never recur may differ in any way.
   [[nodiscard]] bool sizes_vary() const {
-    const Course::Kind kind = choice_.course.kind;
-    const std::size_t first = kind == Course::Kind::growing ? 0 : first_typical_;
+    const StepPattern::Kind kind = choice_.pattern.kind;
+    const std::size_t first = kind == StepPattern::Kind::growing ? 0 : first_typical_;
     const auto peaks = std::span(run_.peaks).subspan(first, run_.watched_steps() - first);
     if (std::ranges::min(peaks) == std::ranges::max(peaks)) return false;
-    if (kind == Course::Kind::growing) return true;
+    if (kind == StepPattern::Kind::growing) return true;
     std::map<std::size_t, std::size_t> example;  // by launches
     for (std::size_t step = typical_.end; step-- > typical_.begin;) example[done(step).launches] = step;
     for (std::size_t step = first; step < run_.watched_steps(); ++step) {
       const auto seen = typical_kinds_.find(done(step).shapes);
       const auto twin = example.find(done(step).launches);
-      if (kind == Course::Kind::irregular && (seen->second == 1 || run_.peaks[step] != run_.peaks[twin->second]))
+      if (kind == StepPattern::Kind::irregular && (seen->second == 1 || run_.peaks[step] != run_.peaks[twin->second]))
         return true;
       if (seen == typical_kinds_.end() && twin != example.end() && done(step).work > done(twin->second).work)
         return true;
@@ -162,7 +162,7 @@ class ChoiceNotes {
 
   void about_sizes() {
     const LoaderSurvey& survey = run_.survey;
-    const bool grows = choice_.course.kind == Course::Kind::growing && !found_.ended;
+    const bool grows = choice_.pattern.kind == StepPattern::Kind::growing && !found_.ended;
     if (grows) {
       notes_.may_need_more = notes_.batch_may_grow = true;
       return note(
@@ -192,7 +192,7 @@ class ChoiceNotes {
   void about_leaks() {
     constexpr std::int64_t least_each_step = std::int64_t{1} << 20U;
     const std::size_t quarter = typical_.size() / 4;
-    if (choice_.weights.size() == 1 || quarter < std::max<std::size_t>(choice_.course.period, 2)) return;
+    if (choice_.weights.size() == 1 || quarter < std::max<std::size_t>(choice_.pattern.period, 2)) return;
     const auto edges = std::span(run_.edges).subspan(typical_.begin + 1, typical_.size());
     const auto least = [](std::span<const Progress> part) {
       return std::ranges::min(part, {}, &Progress::resident_bytes).resident_bytes;

@@ -1,13 +1,12 @@
 // Cuts the chosen steps out of a run's log.
 #include <algorithm>
-#include <cstdlib>
 #include <set>
 #include <unordered_map>
 #include <utility>
 
 #include "steptime/overloaded.h"
 #include "steptime/ranks.h"
-#include "tracer/recording/log.h"
+#include "tracer/recording/trace_cutter.h"
 
 namespace steptime {
 namespace {
@@ -60,16 +59,16 @@ std::set<int> working_devices(const std::deque<Event>& log, std::span<const Step
 
 }  // namespace
 
-Trace cut_trace(const Trace& header, const std::deque<Event>& log, std::span<const StepSpan> spans,
-                CondensedHistory history) {
-  Trace trace;
+Trace cut_trace(Trace facts, const RunLog& log, const std::vector<std::string>& module_names,
+                std::span<const StepSpan> spans, CondensedHistory history) {
+  Trace trace = std::move(facts);
   Renumbering operators;
   Renumbering modules;
   Renumbering sites;
   Renumbering launch_sites;
   Renumbering streams;
   Renumbering events;
-  const std::set<int> devices = working_devices(log, spans);
+  const std::set<int> devices = working_devices(log.events, spans);
   streams(devices.empty() ? 0 : *devices.begin() * streams_per_device);  // the default stream is number 0
   const auto renumber_owner = [&](Allocate& e) {
     e.stream = streams(e.stream);
@@ -111,11 +110,11 @@ Trace cut_trace(const Trace& header, const std::deque<Event>& log, std::span<con
     const Progress& last_end = i == 0 ? spans[0].begin : spans[i - 1].end;
     step.resident_bytes = last_end.resident_bytes;
     step.weight = spans[i].weight;
-    const auto [older, lasting] = net_effect(log, last_end.events, spans[i].begin.events);
+    const auto [older, lasting] = net_effect(log.events, last_end.events, spans[i].begin.events);
     step.events.assign(older.begin(), older.end());
     step.events.insert(step.events.end(), lasting.begin(), lasting.end());
-    step.events.insert(step.events.end(), log.begin() + static_cast<std::ptrdiff_t>(spans[i].begin.events),
-                       log.begin() + static_cast<std::ptrdiff_t>(spans[i].end.events));
+    step.events.insert(step.events.end(), log.events.begin() + static_cast<std::ptrdiff_t>(spans[i].begin.events),
+                       log.events.begin() + static_cast<std::ptrdiff_t>(spans[i].end.events));
     order_frees(step.events);
     for (Event& event : step.events) std::visit(renumber, event);
   }
@@ -135,18 +134,10 @@ Trace cut_trace(const Trace& header, const std::deque<Event>& log, std::span<con
   trace.history = std::move(history.memory);
   for (const int stream : devices.size() > 1 ? streams.old_numbers() : std::vector<int>())
     trace.stream_devices.push_back(stream / streams_per_device);
-  trace.allocator_settings = header.allocator_settings;
-  if (const char* config = std::getenv("CUBLAS_WORKSPACE_CONFIG")) trace.cublas_workspace_config = config;
-  trace.launch_sites = launch_sites.used_entries(header.launch_sites);
-  trace.operators = operators.used_entries(header.operators);
-  trace.modules = modules.used_entries(header.modules);
-  trace.sync_sites = sites.used_entries(header.sync_sites);
-  trace.gpu = header.gpu;
-  trace.world = header.world;
-  trace.compiled = header.compiled;
-  trace.gpu_properties_read = header.gpu_properties_read;
-  trace.run_peak_bytes = header.run_peak_bytes;
-  trace.attention_calls = header.attention_calls;
+  trace.launch_sites = launch_sites.used_entries(log.launch_sites);
+  trace.operators = operators.used_entries(log.operators);
+  trace.modules = modules.used_entries(module_names);
+  trace.sync_sites = sites.used_entries(log.sync_sites);
   return trace;
 }
 

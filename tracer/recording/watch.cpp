@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "tracer/recording/course.h"
+#include "tracer/recording/step_pattern.h"
 
 namespace steptime {
 namespace {
@@ -199,8 +199,8 @@ bool Watch::has_seen_enough(const FoundSteps& found) const {
   const bool began_with_more = first_edge.passes > last_step.passes;
   const Budget longest = began_with_more ? widened_for_rollout(finder_, first_edge) : while_changing;
   if (longest.is_spent(found.steps_run, used)) return true;
-  if (!found.course.confirmed) return false;
-  if (found.course.kind == Course::Kind::steady) {
+  if (!found.pattern.confirmed) return false;
+  if (found.pattern.kind == StepPattern::Kind::steady) {
     // The passes before the first update may be a rollout, and a first model may lead into a sampling loop.
     const std::size_t launches_since = found.watched.back().launches - first_edge.launches;
     if (began_with_more && launches_since < 3 * first_edge.launches / 2) return false;

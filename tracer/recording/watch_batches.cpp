@@ -1,7 +1,7 @@
 // The states after the steps are settled: the look through the loaders, and the trials of the batches that it found.
 #include <algorithm>
 
-#include "tracer/recording/course.h"
+#include "tracer/recording/step_pattern.h"
 #include "tracer/recording/watch.h"
 
 namespace steptime {

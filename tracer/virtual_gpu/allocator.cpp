@@ -21,7 +21,7 @@ class GpuAllocator final : public c10::DeviceAllocator {
     const SessionLock session(std::nothrow);
     release_address(block->address, block->bytes);
     if (!session || session->serial != block->session) return;
-    session->recorder.free(block->id, block->bytes);
+    session->recorder.log.free(block->id, block->bytes);
     session->memory[block->device].allocated -= allocated_size(block->bytes);
   }
 
@@ -53,8 +53,8 @@ class GpuAllocator final : public c10::DeviceAllocator {
 
   std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) override {
     const SessionLock session;
-    session->recorder.read_gpu_property("memory");
-    const std::int64_t total = session->recorder.gpu().memory_bytes;
+    session->recorder.facts.gpu_properties_read.insert("memory");
+    const std::int64_t total = session->recorder.facts.gpu.memory_bytes;
     return {std::max<std::int64_t>(total - session->memory[device].allocated, 0), total};
   }
 
@@ -65,7 +65,7 @@ class GpuAllocator final : public c10::DeviceAllocator {
   bool initialized() override { return session_is_open(); }
   void copy_data(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) const override {}
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    if (const SessionLock session(std::nothrow); session) session->recorder.empty_cache();
+    if (const SessionLock session(std::nothrow); session) session->recorder.log.events.emplace_back(Free{});
   }
   void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
   void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}

@@ -78,14 +78,14 @@ std::int64_t choose(const at::Tensor& query, const at::Tensor& key, const at::Te
                     bool grouped_query) {
   const AttentionCall call = call_of(query, key, value, mask.value_or(at::Tensor()), dropout, causal, grouped_query);
   const SessionLock session;
-  const auto backend = choose_attention(call, session->recorder.gpu().capability);
+  const auto backend = choose_attention(call, session->recorder.facts.gpu.capability);
   if (!backend) {
     TORCH_CHECK(false, "No available kernel: none of the attention backends allowed here takes these inputs (",
-                query.scalar_type(), ") on ", session->recorder.gpu().id);
+                query.scalar_type(), ") on ", session->recorder.facts.gpu.id);
   }
-  const int index = session->recorder.add_attention_call(call);
+  const int index = index_in(session->recorder.facts.attention_calls, call);
   if (backend == AttentionBackend::math)
-    math_start = {.call = index, .position = session->recorder.position(), .node = next_autograd_node()};
+    math_start = {.call = index, .position = session->recorder.log.position(), .node = next_autograd_node()};
   return static_cast<std::int64_t>(*backend);
 }
 
@@ -175,8 +175,9 @@ bool can_use_attention(AttentionBackend backend, const std::array<at::Tensor, 4>
   const auto& [query, key, value, mask] = operands;
   const AttentionCall call = call_of(query, key, value, mask, dropout, causal, grouped_query);
   const SessionLock session;
-  session->recorder.read_gpu_property("compute_capability");
-  return std::ranges::count(call.allowed, backend) > 0 && can_use(backend, call, session->recorder.gpu().capability);
+  session->recorder.facts.gpu_properties_read.insert("compute_capability");
+  return std::ranges::count(call.allowed, backend) > 0 &&
+         can_use(backend, call, session->recorder.facts.gpu.capability);
 }
 
 bool in_math_attention() { return in_noted_call && math_start.has_value(); }
@@ -190,7 +191,9 @@ void run_noting_math_attention(const std::function<void()>& attention) {
   if (!start) return;
   const LaunchSite site{
       .kind = LaunchSite::Kind::math_attention, .location = source_location(), .attention_call = start->call};
-  SessionLock()->recorder.note_math_attention(site, start->position, start->node, next_autograd_node());
+  const SessionLock session;
+  Recorder& recorder = session->recorder;
+  recorder.modules.set_site(start->node, next_autograd_node(), recorder.log.set_site(start->position, site));
 }
 
 Values attention_choice_kernel(const Call& call) {

@@ -196,20 +196,17 @@ void record_launch(const Call& call, const Signature& signature, std::span<const
   for (const Argument& finding : findings) {
     for (const Item& item : finding.items) put(key, std::get<std::int64_t>(item));
   }
-  const auto launch = [&](const SessionLock& session, int op) {
-    session->recorder.count_host_calls(take_host_calls());
-    session->recorder.launch(op, context);
-  };
   {
     const SessionLock session;
     if (const auto known = session->operators.find(key); known != session->operators.end())
-      return launch(session, known->second);
+      return session->recorder.launch(known->second, context, take_host_calls());
   }
   Operator op = describe(call, results, flags);
   op.arguments.insert(op.arguments.end(), findings.begin(), findings.end());
   if (runs_on != Place::gpu) op.name.replace(0, host_prefix.size(), host_prefix);
   const SessionLock session;
-  launch(session, session->operators[key] = session->recorder.add_operator(std::move(op)));
+  const int index = session->operators[key] = session->recorder.add_operator(std::move(op));
+  session->recorder.launch(index, context, take_host_calls());
 }
 
 void record_foreign_launch(const std::string& name, const std::vector<at::Tensor>& inputs,
@@ -238,8 +235,7 @@ void record_foreign_launch(const std::string& name, const std::vector<at::Tensor
   const SessionLock session;
   const auto [known, added] = session->operators.try_emplace(key);
   if (added) known->second = session->recorder.add_operator(std::move(op));
-  session->recorder.count_host_calls(take_host_calls());
-  session->recorder.launch(known->second, context);
+  session->recorder.launch(known->second, context, take_host_calls());
 }
 
 }  // namespace steptime::vgpu

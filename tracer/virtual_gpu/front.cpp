@@ -75,9 +75,9 @@ void run_python_operator(const Call& call, c10::DispatchKeySet keys, torch::jit:
   for_each_tensor(call.arguments, [&](const at::Tensor& tensor) {
     if (is_ours(tensor)) inputs.push_back(tensor);
   });
-  const std::size_t launches = SessionLock()->recorder.launches();
+  const std::size_t launches = SessionLock()->recorder.log.now().launches;
   call.op.redispatchBoxed(keys, stack);
-  if (inputs.empty() || SessionLock()->recorder.launches() != launches) return;
+  if (inputs.empty() || SessionLock()->recorder.log.now().launches != launches) return;
   for_each_tensor(std::span(*stack).last(call.schema().returns().size()), [&](const at::Tensor& tensor) {
     if (is_ours(tensor) && block_of(tensor)->contents == Contents::zeros) outputs.push_back(tensor);
   });
@@ -129,7 +129,7 @@ void front(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
       return run_noting_math_attention([&] { adopted ? op.callBoxed(stack) : op.redispatchBoxed(keys, stack); });
     }
     if (route == Route::from_python_data && call.arguments[0].toTensor().is_cuda())
-      SessionLock()->recorder.rename_upload_sync("tensor from Python data");
+      SessionLock()->recorder.log.rename_upload_sync("tensor from Python data");
     if (route == Route::recurrent) results = run_as_cudnn_rnn(call);
     if (large_on_host && route == Route::ordinary) results = skip_host_initialisation(call);
     if (!results && adopted) return op.callBoxed(stack);  // the dispatch keys have changed

@@ -93,7 +93,7 @@ void advance_generator(const Call& call, const Values& results) {
   if (results[0].toTensor().numel() == 0 || (call.has("dropout_p") && call["dropout_p"].toDouble() == 0)) return;
   at::Generator generator =
       chosen_generator(call.has("generator") ? call["generator"].toOptional<at::Generator>() : std::nullopt);
-  generator.set_offset(generator.get_offset() + offset_for(results[0].toTensor(), SessionLock()->recorder.gpu()));
+  generator.set_offset(generator.get_offset() + offset_for(results[0].toTensor(), SessionLock()->recorder.facts.gpu));
 }
 
 }  // namespace steptime::vgpu

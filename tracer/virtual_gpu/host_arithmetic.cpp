@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include "tracer/virtual_gpu/host_memory.h"
+#include "tracer/virtual_gpu/host_sizes.h"
 #include "tracer/virtual_gpu/host_weights.h"
 #include "tracer/virtual_gpu/layouts.h"
 #include "tracer/virtual_gpu/session.h"
@@ -11,17 +12,15 @@
 namespace steptime::vgpu {
 namespace {
 
-constexpr std::int64_t skipped_elements = 1 << 16;
-
 std::atomic<bool> skipping_arithmetic = false;
 
-bool is_worth_skipping(const Call& call) {
+bool is_large_and_needs_no_gradient(const Call& call) {
   const bool records_gradients =
       c10::GradMode::is_enabled() && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
   bool large = false;
   bool needs_gradient = false;
   for_each_tensor(call.arguments, [&](const at::Tensor& tensor) {
-    large = large || (tensor.is_floating_point() && tensor.numel() >= skipped_elements);
+    large = large || (tensor.is_floating_point() && tensor.numel() >= large_host_elements);
     needs_gradient = needs_gradient || (records_gradients && tensor.requires_grad());
   });
   return large && !needs_gradient;
@@ -30,7 +29,7 @@ bool is_worth_skipping(const Call& call) {
 at::Tensor made_up_result(const at::Tensor& layout) {
   const PlainDispatch plain;
   at::Tensor result = at::detail::empty_strided_cpu(layout.sizes(), layout.strides(), layout.scalar_type());
-  if (result.is_floating_point() && result.numel() < skipped_elements) return result.fill_(1);
+  if (result.is_floating_point() && result.numel() < large_host_elements) return result.fill_(1);
   leave_unfilled(result);
   return result;
 }
@@ -57,7 +56,7 @@ bool set_skipping_host_arithmetic(bool skipping) {
 bool is_skipping_host_arithmetic() { return skipping_arithmetic; }
 
 std::optional<Values> skip_host_arithmetic(const Call& call) {
-  if (!skipping_arithmetic || !is_worth_skipping(call)) return std::nullopt;
+  if (!skipping_arithmetic || !is_large_and_needs_no_gradient(call)) return std::nullopt;
   if (call.schema().is_mutable()) return skip_writing(call);
   // The size of a selection by a mask is known only from the mask's values.
   const auto layout_of = [&](const at::Tensor& tensor) {

@@ -10,12 +10,12 @@
 #include "tracer/virtual_gpu/allocator.h"
 #include "tracer/virtual_gpu/host_arithmetic.h"
 #include "tracer/virtual_gpu/host_memory.h"
+#include "tracer/virtual_gpu/host_sizes.h"
 #include "tracer/virtual_gpu/session.h"
 
 namespace steptime::vgpu {
 namespace {
 
-constexpr std::size_t large_bytes = std::size_t{1} << 20U;
 constexpr std::size_t really_filled_bytes = std::size_t{256} << 20U;
 
 struct HollowStorages {
@@ -32,7 +32,8 @@ HollowStorages& hollow() {
 
 bool is_large_on_host(const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  return impl.is_cpu() && !impl.is_python_dispatch() && impl.has_storage() && tensor.storage().nbytes() >= large_bytes;
+  return impl.is_cpu() && !impl.is_python_dispatch() && impl.has_storage() &&
+         tensor.storage().nbytes() >= large_host_bytes;
 }
 
 // Not memory shared with numpy, a file or another process.

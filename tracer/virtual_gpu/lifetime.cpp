@@ -53,7 +53,7 @@ void leave() {
 void begin_explicit_steps() {
   const SessionLock session;
   session->recorder.restart();
-  session->recorder.watch().expect(StepRule::marker);
+  session->recorder.watch.expect(StepRule::marker);
   set_running_a_step(true);
 }
 

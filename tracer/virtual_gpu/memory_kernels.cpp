@@ -102,7 +102,7 @@ Values copy(const Call& call) {
     update_values(call, results);
   } else if (self.is_cuda()) {
     const std::string location = source_location();
-    SessionLock()->recorder.note_upload(location);
+    SessionLock()->recorder.note_upload(location, static_cast<std::int64_t>(source.nbytes()));
     store_values(self, source, nullptr);
     if (!non_blocking) record_sync("copy to the GPU");
   } else {

@@ -18,7 +18,7 @@ bool is_plain_meta(const at::Tensor& tensor) {
 }
 
 bool starts_computing(const Call& call) {
-  return running_a_step || call.is(Trait::layer) || SessionLock()->recorder.in_module();
+  return running_a_step || call.is(Trait::layer) || !SessionLock()->recorder.modules.empty();
 }
 
 // In place, so that modules and optimizers keep their references. Views share the storage, and follow when

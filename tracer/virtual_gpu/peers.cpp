@@ -52,7 +52,9 @@ std::unique_ptr<RankMail>& rank_mail() {
 
 bool meet_peer(int peer) {
   if (rank_mail() && rank_mail()->start(peer)) {
-    SessionLock()->recorder.note_traced_peer();
+    const SessionLock session;
+    session->recorder.has_traced_peers = true;
+    session->recorder.watch.keep_in_step_with_peers();
     return true;
   }
   const std::string limit = rank_mail() ? "At most " + std::to_string(most_traced_ranks) + " ranks are run"

@@ -53,10 +53,11 @@ class VirtualGuard final : public c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
     const SessionLock session;
     if (*event == nullptr) *event = new int;
     number_of(*event) = session->events_recorded++;
-    session->recorder.record_event(number_of(*event), stream_number(stream));
+    session->recorder.log.events.emplace_back(EventRecord{number_of(*event), stream_number(stream)});
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) SessionLock()->recorder.wait_event(number_of(event), stream_number(stream));
+    if (event != nullptr)
+      SessionLock()->recorder.log.events.emplace_back(EventWait{number_of(event), stream_number(stream)});
   }
   void destroyEvent(void* event, const c10::DeviceIndex /*device*/) const noexcept override {
     delete static_cast<int*>(event);
@@ -81,8 +82,8 @@ class VirtualGuard final : public c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   // NOLINTBEGIN(modernize-use-override)
   void waitStream(const c10::Stream& waiter, const c10::Stream& source) const {
     const SessionLock session;
-    session->recorder.record_event(session->events_recorded, stream_number(source));
-    session->recorder.wait_event(session->events_recorded++, stream_number(waiter));
+    session->recorder.log.events.emplace_back(EventRecord{session->events_recorded, stream_number(source)});
+    session->recorder.log.events.emplace_back(EventWait{session->events_recorded++, stream_number(waiter)});
   }
   [[nodiscard]] void* getStreamNativeHandle(const c10::Stream /*stream*/) const { return nullptr; }
   // NOLINTEND(modernize-use-override)
@@ -99,7 +100,7 @@ bool torch_is_built_for_cuda = false;
 struct VirtualHooks final : at::CUDAHooksInterface {
   static constexpr long cudnn_version = 92000;
 
-  static bool is_ampere_or_later() { return SessionLock()->recorder.gpu().capability.major >= 8; }
+  static bool is_ampere_or_later() { return SessionLock()->recorder.facts.gpu.capability.major >= 8; }
 
   void init() const override {}
   [[nodiscard]] bool isBuilt() const override { return torch_is_built_for_cuda || session_is_open(); }

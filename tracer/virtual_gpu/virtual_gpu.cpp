@@ -26,13 +26,14 @@ ModuleScope::ModuleScope(const std::string& name, std::int64_t samples) {
   const vgpu::SessionLock session(std::nothrow);
   if (!session) return;
   Recorder& recorder = session->recorder;
-  recorder.enter_module(recorder.child_module(name), vgpu::next_autograd_node(),
-                        vgpu::call_context().in_backward ? Recorder::recomputed : samples);
+  const int module = recorder.modules.child(name);
+  if (!vgpu::call_context().in_backward) recorder.begin_top_level_call(module, {.samples = samples});
+  recorder.modules.enter(module, vgpu::next_autograd_node());
 }
 
 ModuleScope::~ModuleScope() {
   if (const vgpu::SessionLock session(std::nothrow); session)
-    session->recorder.leave_module(vgpu::next_autograd_node());
+    session->recorder.modules.leave(vgpu::next_autograd_node());
 }
 
 }  // namespace steptime

@@ -12,7 +12,7 @@ import torch
 from .. import _tracer
 from .._core import InputError
 from .._distributed import World, torchrun_variables
-from .._hooks import LARGE_HOST_ELEMENTS, StepHooks
+from .._hooks import StepHooks
 from .._imports import when_imported
 from .._patches import Patches
 from .._source import location
@@ -42,7 +42,7 @@ def _cpu_adam() -> SimpleNamespace:
     def update(*arguments: Any) -> None:
         """A fifth tensor takes a copy in half precision, whose few bytes are left out."""
         tensors = [[argument] for argument in arguments if isinstance(argument, torch.Tensor)][:4]
-        if tensors[0][0].numel() >= LARGE_HOST_ELEMENTS:
+        if tensors[0][0].numel() >= _tracer.LARGE_HOST_ELEMENTS:
             _update(torch.ones((), device="cpu"), *tensors)
 
     return SimpleNamespace(

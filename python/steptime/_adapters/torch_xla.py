@@ -11,7 +11,6 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .. import _tracer
-from .._core import checked
 from .._hooks import StepHooks
 from .._patches import Patches
 from .._source import location
@@ -19,7 +18,6 @@ from .absent import Contents, offer, refuse
 from .weights import warn_of_ignored_option
 
 VERSION = "2.8.0"  # whose interface the stand-in has
-GRAPH_CUT = b"xla::execute"  # as in tracer/include/steptime/operator.h
 
 
 def _device(index: int | None = None, *_: Any, **__: Any) -> torch.device:
@@ -29,7 +27,7 @@ def _device(index: int | None = None, *_: Any, **__: Any) -> torch.device:
 
 
 def _run_graph() -> None:
-    checked(_tracer.launch_foreign(GRAPH_CUT, None, 0, None))
+    _tracer.launch_foreign(_tracer.GRAPH_CUT, (), ())
 
 
 def _wait(*_: Any, **__: Any) -> None:

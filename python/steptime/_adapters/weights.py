@@ -6,10 +6,7 @@ from typing import Any
 import torch
 
 from .. import _tracer
-from .._core import checked
 from .._source import location
-
-LARGE_BYTES = 1 << 20  # as in tracer/virtual_gpu/host_weights.cpp
 
 
 def note_no_weights(name: object) -> None:
@@ -28,9 +25,9 @@ def warn_of_ignored_quantisation(method: str) -> None:
 def made_up(shape: Iterable[int], dtype: torch.dtype) -> torch.Tensor:
     """A weight on the host. A large one takes no memory."""
     tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
-    if tensor.nbytes < LARGE_BYTES and dtype.is_floating_point:
+    if tensor.nbytes < _tracer.LARGE_HOST_BYTES and dtype.is_floating_point:
         return tensor.copy_(torch.randn(tensor.shape, device="cpu").mul_(0.02))
-    checked(_tracer.leave_unfilled(tensor._cdata))
+    _tracer.leave_unfilled(tensor)
     return tensor
 
 

@@ -51,7 +51,7 @@ class Compiler:
             self._run_eagerly("")
         elif self._gpu["id"] == "cpu":
             self._run_eagerly("torch.compile is not modelled on a CPU")
-        elif refusal := _core.checked(_core.why_inductor_refuses(*self._gpu["compute_capability"])):
+        elif refusal := _core.why_inductor_refuses(*self._gpu["compute_capability"]):
             self._run_eagerly(refusal)
         # Only if it is loaded: resetting imports Inductor, which fails while Inductor is itself importing Dynamo.
         if "torch._dynamo" in sys.modules:
@@ -60,7 +60,7 @@ class Compiler:
         when_imported(patches, "torch._dynamo", lambda _: self._prepare_dynamo())
 
     def note_use(self) -> None:
-        _tracer.read_gpu_property(b"compiler_support")
+        _tracer.read_gpu_property("compiler_support")
         if self._obstacle:
             _tracer.assume("compile", f"{self._obstacle}. The figures are for eager execution.", warning=True)
 

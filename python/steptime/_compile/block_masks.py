@@ -33,7 +33,7 @@ class _OnTheHost(torch.overrides.TorchFunctionMode):
         if not tensor.is_cuda:
             return tensor
         if id(tensor) not in self._copies:
-            if not _tracer.has_values(tensor._cdata):
+            if not _tracer.has_values(tensor):
                 raise _UnknownValuesError
             self._copies[id(tensor)] = tensor, tensor.cpu()
         return self._copies[id(tensor)][1]
@@ -82,7 +82,7 @@ def _count_blocks(mask: Any, samples: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _fill_in(mask: Any) -> None:
-    if not mask.kv_num_blocks.is_cuda or _tracer.has_values(mask.kv_num_blocks._cdata):
+    if not mask.kv_num_blocks.is_cuda or _tracer.has_values(mask.kv_num_blocks):
         return
     blocks = mask.kv_indices.numel()
     samples = max(math.isqrt(MOST_POINTS // blocks), 2)

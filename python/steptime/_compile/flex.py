@@ -45,7 +45,7 @@ def _user_calls(helpers: list[ast.FunctionDef]) -> tuple[collections.Counter[str
 def _work_of(calls: collections.Counter[str]) -> tuple[float, float]:
     """Simple operations, and exponentials or their like, as the cost model weighs any fused kernel's calls."""
     findings = {"elements": 1, "row_length": 1, "tiled": 0, "divisions": 0, "calls": calls, "accesses": []}
-    figures = json.loads(_core.checked(_core.triton_figures(json.dumps(findings).encode())))
+    figures = json.loads(_core.triton_figures(json.dumps(findings)))
     return figures["arithmetic"], figures["functions"]
 
 
@@ -80,7 +80,7 @@ class FlexKernel:
         """
         counts = [tensors[name] for name in ("KV_NUM_BLKS", "FULL_KV_NUM_BLKS") if tensors[name].numel()]
         with unrecorded():
-            known = all(_tracer.has_values(count._cdata) for count in counts)
+            known = all(_tracer.has_values(count) for count in counts)
             counts = [count.cpu().float() for count in counts if known]
             means = [float(count.mean()) for count in counts]
             first_row = [float(count[..., 0].max()) for count in counts]

@@ -270,7 +270,7 @@ def stand_in_for_triton(patches: Patches) -> None:
         # Guards and wrappers: a profile shows 150 microseconds for 52 inputs, a third of it the profiler's.
         _tracer.count_host_calls(12 + len(inputs) // 3)
         _tracer.note_compiled_code(True)
-        _tracer.read_gpu_property(b"compiler_support")
+        _tracer.read_gpu_property("compiler_support")
         return run_graph(graph, inputs)
 
     patches.set(modules["output_code"].CompiledFxGraph, "__call__", run_and_count)

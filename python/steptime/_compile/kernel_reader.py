@@ -189,5 +189,5 @@ def read_kernel(
     reader = _Reader(integers, operands)
     reader.read_body(function.body)
     findings = reader.findings()
-    figures = json.loads(_core.checked(_core.triton_figures(json.dumps(findings).encode())))
+    figures = json.loads(_core.triton_figures(json.dumps(findings)))
     return figures, {access["operand"] for access in findings["accesses"] if access["writes"]}

@@ -1,15 +1,13 @@
 """Stand-ins for the Triton kernels in Inductor's generated code. Running one records it."""
 
 import ast
-import math
 import re
-from ctypes import c_double, c_void_p
 from typing import Any
 
 import torch
 
 from .. import _costs, _tracer
-from .._core import checked, encode
+from .._described_kernels import distinct_elements, launch
 from .._foreign_kernels import record_foreign_kernel, warn_of_uncounted_product
 from .flex import FlexKernel
 from .kernel_reader import Operand, read_kernel
@@ -17,23 +15,16 @@ from .kernel_reader import Operand, read_kernel
 LONGEST_NAME = 44
 
 
-def _operand(tensor: torch.Tensor) -> Operand:
-    distinct = math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size)
-    return Operand(distinct, tensor.element_size())
-
-
-def _launch(name: bytes, tensors: dict[str, torch.Tensor], written: set[str], figures: dict[str, float]) -> None:
-    ordered = [tensors[key]._cdata for key in sorted(tensors, key=written.__contains__)]
-    pointers = (c_void_p * len(ordered))(*ordered)
-    numbers = (c_double * len(figures))(*figures.values())
-    checked(_tracer.launch_fused(name, pointers, len(ordered), len(written), encode(" ".join(figures)), numbers))
+def _launch(name: str, tensors: dict[str, torch.Tensor], written: set[str], figures: dict[str, float]) -> None:
+    inputs = [tensor for key, tensor in tensors.items() if key not in written]
+    launch(name, inputs, [tensor for key, tensor in tensors.items() if key in written], figures)
 
 
 class FusedKernel:
     def __init__(self, name: str, function: ast.FunctionDef) -> None:
         # "triton_poi_fused_add_relu_7" is one of the kernels that a report groups as "inductor::poi_add_relu".
         short = re.sub("_+", "_", re.sub(r"^triton_|fused|_\d+$", "", name)).rstrip("_")
-        self._name = encode("inductor::" + (short if len(short) <= LONGEST_NAME else short[: LONGEST_NAME - 3] + "..."))
+        self._name = "inductor::" + (short if len(short) <= LONGEST_NAME else short[: LONGEST_NAME - 3] + "...")
         self._function = function
         self._parameters = [parameter.arg for parameter in function.args.args]
         self._known: dict[Any, tuple[dict[str, float], set[str]]] = {}
@@ -42,7 +33,7 @@ class FusedKernel:
         named = dict(zip(self._parameters, args, strict=False))
         tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
         integers = {name: value for name, value in named.items() if isinstance(value, int)}
-        operands = {name: _operand(tensor) for name, tensor in tensors.items()}
+        operands = {name: Operand(distinct_elements(tensor), tensor.itemsize) for name, tensor in tensors.items()}
         key = *integers.values(), *operands.values()
         if key not in self._known:
             self._known[key] = read_kernel(self._function, integers, operands)
@@ -59,7 +50,7 @@ class FlexAttention(FlexKernel):
             "flex_attention is priced as flash attention on the blocks it keeps, plus its functions' instructions."
         )
         _tracer.assume("attention", message)
-        name = b"inductor::flex_attention_backward" if backward else b"inductor::flex_attention"
+        name = "inductor::flex_attention_backward" if backward else "inductor::flex_attention"
         figures = {"backward": backward} | self.figures(tensors)
         _launch(name, tensors, {key for key in tensors if key.startswith(results)}, figures)
 

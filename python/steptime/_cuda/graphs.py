@@ -2,13 +2,11 @@
 
 import itertools
 import weakref
-from ctypes import byref, c_int, c_int64
 from typing import Any
 
 import torch
 
 from .. import _tracer
-from .._core import checked
 from .._hooks import StepHooks
 from .._patches import Patches
 
@@ -36,25 +34,24 @@ def patch_cuda_graphs(patches: Patches, hooks: StepHooks) -> None:
 
         def capture_begin(self, pool: Pool | None = None, *_: Any, **__: Any) -> None:
             self._pool = pool or new_pool()
-            checked(_tracer.begin_capture())
+            _tracer.begin_capture()
             self._boundaries = hooks.captured = []
 
         def capture_end(self) -> None:
             hooks.captured = None
-            number, size = c_int(), c_int64()
-            checked(_tracer.end_capture(byref(number), byref(size)))
-            self._number = number.value
+            self._number = _tracer.end_capture()
+            size = _tracer.graph_scratch_bytes(self._number)
             self._scratch = scratch.setdefault(self._pool, torch.empty(0, dtype=torch.uint8, device="cuda"))
             storage = self._scratch.untyped_storage()
-            if size.value > storage.nbytes():
+            if size > storage.nbytes():
                 storage.resize_(0)
-                storage.resize_(size.value)
+                storage.resize_(size)
             _tracer.assume("graph", "A CUDA graph's private memory pool is counted as allocated.")
 
         def replay(self) -> None:
             if self._number is None:
                 raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
-            checked(_tracer.replay(self._number))
+            _tracer.replay(self._number)
             hooks.replay(self._boundaries)
 
         def _do_nothing(self, *_: Any) -> None:

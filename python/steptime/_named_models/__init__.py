@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from ctypes import c_int64
 from typing import Any
 
 import torch
@@ -78,10 +77,7 @@ def _declare(workload: Workload, decoder: Decoder | None, options: Options) -> N
         options.batch_size * options.micro_batches if options.layout.splits_layers or options.micro_batches > 1 else 0
     )
     facts = decoder.facts() | {"length": workload.length} if decoder else {}
-    names, numbers = " ".join(facts).encode(), (c_int64 * len(facts))(*facts.values())
-    _tracer.declare_step(
-        options.parallel.encode(), options.layout.replicas, samples, samples * workload.length, names, numbers
-    )
+    _tracer.declare_step(options.parallel, options.layout.replicas, samples, samples * workload.length, facts.items())
 
 
 def _optimizer_for(model: torch.nn.Module, options: Options) -> torch.optim.Optimizer | None:

@@ -1,13 +1,11 @@
 """A script run for real: its first steps are recorded, and the next ones timed."""
 
-import ctypes
 import functools
 import json
 import shlex
 import time
 import warnings
 from collections.abc import Callable
-from ctypes import byref, c_void_p
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -16,7 +14,7 @@ import torch
 
 from .. import _tracer
 from .._compile import Compiler
-from .._core import InputError, checked, encode
+from .._core import InputError
 from .._file_guard import FileGuard
 from .._imports import when_imported
 from .._patches import Patches
@@ -68,8 +66,8 @@ class RealRun(ScriptRun):
             Compiler(self._job["gpu"]).install(patches)
         else:
             patches.set(torch, "compile", self._noting_use(torch.compile))
-        checked(library.begin_observing(encode(json.dumps(self._job["gpu"]))))
-        _tracer.watch(False, self._job["watch"], False, 0)
+        library.begin_observing(json.dumps(self._job["gpu"]))
+        _tracer.watch(_tracer.WatchSettings(least_steps=self._job["watch"]))
         self._hooks.install(patches)
         when_imported(patches, "transformers.generation.utils", self._make_generation_one_pass)
         patches.enter_context(self._files)
@@ -106,13 +104,13 @@ class RealRun(ScriptRun):
             torch.set_num_threads(self._job["gpu"]["sm_count"])
         else:
             torch.cuda.init()
-        trace, replay = Trace.load(self._argv[0]), c_void_p()
+        trace = Trace.load(self._argv[0])
         try:
-            checked(library.prepare_replay(trace._handle, encode(json.dumps(self._job["gpu"])), byref(replay)))
+            replay = library.prepare_replay(trace._handle, json.dumps(self._job["gpu"]))
         except (InputError, RuntimeError) as error:
             reason = str(error).partition("\n")[0]
             raise InputError(f"cannot replay the step, which needs the inputs of all its operators: {reason}") from None
-        return lambda: checked(library.replay_step(replay))
+        return lambda: library.replay_step(replay)
 
     def _stop(self) -> None:
         if world_size() > 1 and not self._finishing:
@@ -183,9 +181,7 @@ class RealRun(ScriptRun):
             paths = ", ".join(withheld[:PATHS_NAMED]) + (" and more" if len(withheld) > PATHS_NAMED else "")
             message = f"The run was cut short, so nothing was saved to, or removed from: {paths}."
             _tracer.assume("files", message, warning=True)
-        handle = c_void_p()
-        checked(_tracer.finish(encode(shlex.join(self._argv)), encode(torch.__version__), byref(handle)))
-        document = Trace(handle).to_dict()
+        document = Trace(_tracer.finish(shlex.join(self._argv), torch.__version__)).to_dict()
         if self._on_cpu:
             document["gpu"]["sm_count"] = torch.get_num_threads()
             for tensor in document["tensors"]:
@@ -198,13 +194,12 @@ class RealRun(ScriptRun):
         if pattern is None or self._job["steps"] == 0:
             return
         recorded, later = self._hooks.steps(pattern)
-        seconds = (ctypes.c_double * (pattern.launches if self._on_cpu else 0))()
-        library.launch_seconds(seconds, len(seconds))
+        seconds = library.launch_seconds()
         allocated, reserved = self._peaks or self._clock.peaks()
         measurement = {
             "recorded_steps": recorded,
             "timed_steps": later[: self._steps_timed and self._steps_timed - 1],
-            "launch_seconds": list(seconds),
+            "launch_seconds": seconds.data[: min(seconds.size, pattern.launches)] if self._on_cpu else [],
             "peak_allocated_bytes": allocated,
             "peak_reserved_bytes": reserved,
             "compiled": self._compiled,

@@ -1,6 +1,5 @@
 """Notes the time wherever a pass or an update begins or ends, and cuts those marks into steps."""
 
-import ctypes
 import functools
 import itertools
 from collections.abc import Callable
@@ -51,12 +50,11 @@ class StepMarks(StepHooks):
         self._pattern = self.found_pattern()
 
     def found_pattern(self) -> Pattern | None:
-        figures = (ctypes.c_int64 * 3)()
-        if not library.found_steps(figures):
+        step = library.last_step()
+        if not step.found:
             return None
-        rule, begin, end = figures
-        period = sum(mark.counts and mark.rule == rule and begin < mark.launches <= end for mark in self._marks)
-        return Pattern(StepRule(rule), period, end)
+        ends = (mark for mark in self._marks if mark.counts and mark.rule == step.rule)
+        return Pattern(StepRule(step.rule), sum(step.begin < mark.launches <= step.end for mark in ends), step.end)
 
     def boundary(self, rule: StepRule, key: int) -> None:
         if not _process.is_traced():

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from .._core import InputError, checked, encode
+from .._core import InputError
 from .._results import Trace
 
 PARENT_DESCRIPTOR = 3
@@ -67,14 +67,14 @@ def time_operators(job: Trace, first: int, sustain: float, say: Callable[[bytes]
         torch.cuda._sleep(1)  # an error in a callback would be lost, so it is called here first
     torch.manual_seed(0)
     direct, why_not = _direct_calls() if "cublaslt" in namespaces else (None, "")
-    tools = library.WorkerTools(
-        library.Spin(torch.cuda._sleep),
-        library.PythonCalls(_python_calls("cpu" if on_cpu else "cuda")),
-        direct,
-        encode(why_not),
-        library.Say(say),
+    tools = library.TimingTools(
+        spin=library.Spin(torch.cuda._sleep),
+        python_calls=library.PythonCalls(_python_calls("cpu" if on_cpu else "cuda")),
+        direct=direct,
+        why_not_direct=why_not,
+        say=library.Say(say),
     )
-    checked(library.time_operators(job._handle, first, sustain, tools))
+    library.time_operators(job._handle, first, sustain, tools)
 
 
 def main() -> None:

@@ -85,14 +85,6 @@ class Block:
             raise UnreadableError("its loops depend on data")
         return int(self.values)
 
-    def __getattr__(self, name: str) -> Any:
-        from .language import function_named  # most of the language's functions are methods too
-
-        function = function_named("cast" if name == "to" else name)
-        if function is None:
-            raise AttributeError(name)
-        return lambda *args, **kwargs: function(self, *args, **kwargs)
-
 
 def as_block(value: Any) -> Block:
     if isinstance(value, Block):

@@ -176,6 +176,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _add_method(name: str, function: Callable[..., Any]) -> None:
+    setattr(Block, name, lambda *args, **kwargs: function(*args, **kwargs))
+
+
+# Most of the language's functions are methods of its tensors too.
+for _name, _function in (_FUNCTIONS | {"to": _cast}).items():
+    _add_method(_name, _function)
+
+
 def function_named(name: str, is_mathematical: bool = False) -> Callable[..., Any] | None:
     """Any function of a library of mathematics works element by element."""
     return _FUNCTIONS.get(name) or (functools.partial(_of_data, name) if is_mathematical else None)

@@ -31,7 +31,10 @@ def _described(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _reading(launcher: Any, grid: tuple[int, ...], arguments: tuple[tuple[str, Any], ...]) -> Reading | str:
-    """Or why there is none. `launcher` is a method of the kernel, which would compile something to hash itself."""
+    """The kernel's work, or the reason why its source could not be read.
+
+    `launcher` is a method of the kernel, and serves as the cache's key: the kernel would compile to hash itself.
+    """
     try:
         return read_launch(launcher.__self__, grid, dict(arguments))
     except UnreadableError as error:

@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 
 from .. import _core
-from . import language
 from .blocks import Block, Program, UnreadableError, as_block, running
+from .language import BUILT_INS, Descriptor, function_named
 
 SAMPLED_PROGRAMS = 7  # a prime, so as to keep out of step with a grid's own periods
 NEARLY_ALL = 0.9  # of an operand: the sample has only missed the rest
@@ -82,7 +82,7 @@ def _stand_in(value: Any) -> Any:
     if not callable(function) or function in (tl.pointer_type, tl.tensor):
         return value
     if home.partition(".")[0] == "triton":
-        return language.function_named(function.__name__, "libdevice" in home) or _unknown(function.__name__)
+        return function_named(function.__name__, "libdevice" in home) or _unknown(function.__name__)
     return _rebuilt(function) if isinstance(value, triton.JITFunction) else function
 
 
@@ -96,7 +96,7 @@ def _unknown(name: str) -> Callable[..., Any]:
 def _rebuilt(function: Any) -> FunctionType:
     used = _names_in(function.__code__) & function.__globals__.keys()
     names = {name: _stand_in(function.__globals__[name]) for name in used - {function.__name__}}
-    names["__builtins__"] = vars(builtins) | language.BUILT_INS
+    names["__builtins__"] = vars(builtins) | BUILT_INS
     cells = tuple(CellType(_stand_in(cell.cell_contents)) for cell in function.__closure__ or ())
     defaults = tuple(map(_stand_in, function.__defaults__ or ()))
     names[function.__name__] = rebuilt = FunctionType(function.__code__, names, None, defaults, cells)
@@ -106,7 +106,7 @@ def _rebuilt(function: Any) -> FunctionType:
 def _argument(name: str, value: Any, is_constant: bool) -> Any:
     if isinstance(value, Operand):
         pointer = Block((), tl.pointer_type(_DTYPES[value.dtype]), operand=name)
-        return language.Descriptor(pointer, value.shape, value.strides, value.tile) if value.tile else pointer
+        return Descriptor(pointer, value.shape, value.strides, value.tile) if value.tile else pointer
     return as_block(value) if isinstance(value, int | float) and not is_constant else _stand_in(value)
 
 
@@ -169,7 +169,7 @@ def read_launch(kernel: Any, grid: tuple[int, ...], arguments: Mapping[str, Any]
     findings = {"elements": elements, "row_length": elements / programs if any(run.reduces for run in runs) else 1}
     findings |= {"tiled": 0, "divisions": 0, "accesses": accesses}
     findings["calls"] = {name: elements * scale for name, elements in calls.items()}
-    figures = json.loads(_core.checked(_core.triton_figures(json.dumps(findings).encode())))
+    figures = json.loads(_core.triton_figures(json.dumps(findings)))
     heaviest = max(runs, key=lambda run: run.product_flops)
     if heaviest.product_flops:
         figures = {name: figures[name] for name in ("read_bytes", "written_bytes")}

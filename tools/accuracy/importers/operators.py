@@ -168,7 +168,7 @@ def _write_timings(path: Path, gpu: str, labels: Row, timed: Iterable[tuple[str,
     samples = collections.defaultdict(list)
     for call, microseconds in timed:
         samples[call].append(microseconds)
-    hardware = json.loads(steptime._core.checked(steptime._core.find_gpu(gpu.encode(), 1)))
+    hardware = json.loads(steptime._core.find_gpu(gpu, 1))
     device = json.loads((GPU_FILES / f"{hardware['id']}.json").read_text())
     header = {"format": "steptime-benchmarks", "version": 2, "hardware": hardware, "versions": {}, "device": device}
     lines = [header | {"labels": labels}, *({"call": json.loads(call), "warm_us": us} for call, us in samples.items())]

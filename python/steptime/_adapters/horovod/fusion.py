@@ -127,7 +127,7 @@ class Queue:
 
     def _reduce_fused(self, tensors: list[torch.Tensor], batch: _Batch) -> None:
         assert self._buffer is not None
-        if all(_tracer.has_values(tensor._cdata) for tensor in tensors):  # counts and metrics, which a script may read
+        if all(_tracer.has_values(tensor) for tensor in tensors):  # counts and metrics, which a script may read
             packed = torch.cat([tensor.flatten() for tensor in tensors])  # the buffer is too large to keep values
             self._reduce_alone([packed], batch)
             for tensor, part in zip(tensors, packed.split([tensor.numel() for tensor in tensors]), strict=True):

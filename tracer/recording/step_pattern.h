@@ -21,6 +21,6 @@ namespace steptime {
 }
 
 // The first edge is the end of the run's first step. There must be a second.
-[[nodiscard]] Course course_of(std::span<const Progress> edges, bool ended);
+[[nodiscard]] StepPattern pattern_of(std::span<const Progress> edges, bool ended);
 
 }  // namespace steptime

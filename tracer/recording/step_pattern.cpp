@@ -1,4 +1,4 @@
-#include "tracer/recording/course.h"
+#include "tracer/recording/step_pattern.h"
 
 #include <algorithm>
 #include <map>
@@ -82,8 +82,8 @@ std::optional<Repetition> settled_repetition(const Sequence& steps, bool ended) 
   const auto begin = steps.end() - static_cast<std::ptrdiff_t>(found.length);
   const bool is_new =
       std::find_first_of(steps.begin(), begin, begin, begin + static_cast<std::ptrdiff_t>(found.period)) == begin;
-  const bool is_a_coda = ended && 4 * found.length < steps.size();
-  return 2 * found.length >= steps.size() || (is_new && !is_a_coda) ? std::optional(found) : std::nullopt;
+  const bool only_ends_the_run = ended && 4 * found.length < steps.size();
+  return 2 * found.length >= steps.size() || (is_new && !only_ends_the_run) ? std::optional(found) : std::nullopt;
 }
 
 // Its latest whole periods, among `count` steps.
@@ -92,7 +92,7 @@ StepRange range_of(const Repetition& repetition, std::size_t count) {
 }
 
 // The longest run of the prevailing step, if no other step has come back.
-std::optional<StepRange> run_between_one_offs(const Sequence& steps) {
+std::optional<StepRange> longest_plain_stretch(const Sequence& steps) {
   const std::optional<std::uint64_t> plain = prevailing(steps);
   if (!plain) return std::nullopt;
   std::set<std::uint64_t> others;
@@ -142,20 +142,20 @@ Sequence with_first_step(std::span<const Progress> edges, Sequence steps) {
   return steps;
 }
 
-std::optional<Course> repeating_course(std::span<const Progress> edges, const Sequence& shapes, bool ended) {
+std::optional<StepPattern> repeating_pattern(std::span<const Progress> edges, const Sequence& shapes, bool ended) {
   const Sequence extended = with_first_step(edges, shapes);
   std::optional<Repetition> found = settled_repetition(extended, ended);
   if (!found && extended.size() > shapes.size()) found = settled_repetition(shapes, ended);
   if (!found) return std::nullopt;
-  return Course{.kind = found->period == 1 ? Course::Kind::steady : Course::Kind::periodic,
-                .typical = range_of(*found, shapes.size()),
-                .period = found->period,
-                .confirmed = 3 * found->length >= 2 * shapes.size() && found->length >= 2 * found->period};
+  return StepPattern{.kind = found->period == 1 ? StepPattern::Kind::steady : StepPattern::Kind::periodic,
+                     .typical = range_of(*found, shapes.size()),
+                     .period = found->period,
+                     .confirmed = 3 * found->length >= 2 * shapes.size() && found->length >= 2 * found->period};
 }
 
 }  // namespace
 
-Course course_of(std::span<const Progress> edges, bool ended) {
+StepPattern pattern_of(std::span<const Progress> edges, bool ended) {
   const std::size_t count = edges.size() - 1;
   Sequence shapes;
   Sequence launches;
@@ -167,19 +167,19 @@ Course course_of(std::span<const Progress> edges, bool ended) {
   const std::optional<Repetition> program = settled_repetition(launches, ended);
   const StepRange same_program = program ? range_of(*program, count) : all;
 
-  std::optional<Course> course;
-  if (keeps_growing(edges)) course = {.kind = Course::Kind::growing, .typical = all};
-  if (!course) course = repeating_course(edges, shapes, ended);
-  if (!course && ended && count > 1)  // the last batch is often short
-    course = repeating_course(edges, Sequence(shapes.begin(), shapes.end() - 1), ended);
-  if (const auto run = course ? std::nullopt : run_between_one_offs(shapes)) course = {.typical = *run};
-  if (!course) {
-    course = {.kind = Course::Kind::irregular,
-              .typical = same_program,
-              .confirmed = same_program.size() >= enough_irregular_steps};
+  std::optional<StepPattern> pattern;
+  if (keeps_growing(edges)) pattern = {.kind = StepPattern::Kind::growing, .typical = all};
+  if (!pattern) pattern = repeating_pattern(edges, shapes, ended);
+  if (!pattern && ended && count > 1)  // the last batch is often short
+    pattern = repeating_pattern(edges, Sequence(shapes.begin(), shapes.end() - 1), ended);
+  if (const auto run = pattern ? std::nullopt : longest_plain_stretch(shapes)) pattern = {.typical = *run};
+  if (!pattern) {
+    pattern = {.kind = StepPattern::Kind::irregular,
+               .typical = same_program,
+               .confirmed = same_program.size() >= enough_irregular_steps};
   }
-  course->same_program = same_program;
-  return *course;
+  pattern->same_program = same_program;
+  return *pattern;
 }
 
 }  // namespace steptime
