@@ -65,6 +65,16 @@ std::string_view name_of(Bound bound) {
 
 Seconds KernelCost::total() const { return std::max({compute, memory, latency, transfer}) + unhidden; }
 
+void KernelCost::scale(double factor) {
+  for (Seconds* term : {&compute, &memory, &latency, &transfer, &unhidden}) *term *= factor;
+}
+
+Seconds time_of(const OperatorCost& cost) {
+  Seconds total{};
+  for (const KernelCost& kernel : cost.kernels) total += kernel.total();
+  return total;
+}
+
 Bound KernelCost::bound() const {
   if (engine == Engine::links) return Bound::communication;
   const std::array terms{compute, memory, latency, transfer};

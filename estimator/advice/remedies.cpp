@@ -8,7 +8,6 @@
 
 #include "estimator/advice/changes.h"
 #include "estimator/advice/footprint.h"
-#include "estimator/compare/operator_times.h"
 
 namespace steptime::advice {
 namespace {

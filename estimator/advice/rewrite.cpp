@@ -5,7 +5,6 @@
 #include <numeric>
 #include <utility>
 
-#include "estimator/compare/operator_times.h"
 #include "estimator/report/module_names.h"
 
 namespace steptime::advice {

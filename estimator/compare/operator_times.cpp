@@ -31,12 +31,6 @@ std::string class_name(KernelClass kind) {
 
 }  // namespace
 
-Seconds time_of(const OperatorCost& cost) {
-  Seconds total{};
-  for (const KernelCost& kernel : cost.kernels) total += kernel.total();
-  return total;
-}
-
 std::string class_of(const Operator& op) {
   const std::optional<Work> work = work_of(op);
   if (!work || work->kernels.empty()) return class_name(KernelClass::other);

@@ -16,8 +16,6 @@ struct OperatorTime {
   double calls = 0;
 };
 
-[[nodiscard]] Seconds time_of(const OperatorCost& cost);
-
 // The class of its main kernel.
 [[nodiscard]] std::string class_of(const Operator& op);
 

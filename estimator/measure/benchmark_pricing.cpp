@@ -62,10 +62,7 @@ void stretch(OperatorCost& cost, Seconds time, Seconds kernel_gap) {
   for (const KernelCost& kernel : cost.kernels) launches += kernel.launches;
   // The measurement holds the gaps between kernels, which the timeline adds again.
   const double factor = std::max(time - kernel_gap * launches, time / 2) / time_of(cost);
-  for (KernelCost& kernel : cost.kernels) {
-    for (Seconds* term : {&kernel.compute, &kernel.memory, &kernel.latency, &kernel.transfer, &kernel.unhidden})
-      *term *= factor;
-  }
+  for (KernelCost& kernel : cost.kernels) kernel.scale(factor);
   cost.modelled = true;
   std::erase_if(cost.assumptions, [](const Assumption& a) {
     return a.kind == "estimator" || a.kind == "calibration" || a.kind == "dtype" || a.kind == "declared";

@@ -14,22 +14,6 @@
 namespace steptime {
 namespace {
 
-using LinkByOperator = std::vector<std::optional<Link>>;
-
-// The step where each collective takes factor(its link) times as long.
-Seconds step_with_links(const Trace& trace, std::span<const OperatorCost> costs, const HostModel& host,
-                        const LinkByOperator& links, const auto& factor) {
-  Pricing changed{.costs = {costs.begin(), costs.end()}, .host = host};
-  for (std::size_t op = 0; op < links.size(); ++op) {
-    const std::optional<Link> link = links[op];
-    if (!link) continue;
-    for (KernelCost& kernel : changed.costs[op].kernels) {
-      for (Seconds* term : {&kernel.latency, &kernel.transfer, &kernel.unhidden}) *term *= factor(*link);
-    }
-  }
-  return step_time(trace, changed);
-}
-
 std::string describe_link(Link link, const Fabric& fabric, const Device& device) {
   if (link == Link::nvlink) {
     return fmt::format("NVLink joins {} GPUs at {:g} GB/s each way.", fabric.nvlink_gpus, fabric.nvlink.value / 1e9);
@@ -50,23 +34,24 @@ std::string describe_link(Link link, const Fabric& fabric, const Device& device)
 
 }  // namespace
 
-void add_communication(Result& result, const Trace& trace, const Device& device, std::span<const OperatorCost> costs,
-                       const HostModel& host) {
+void add_communication(Result& result, const Trace& trace, const Device& device, const Pricing& pricing) {
   if (trace.world.gpus == 1) return;
   const Fabric fabric = fabric_of(device, trace.world);
   Communication figures{.gpus_per_node = fabric.gpus_per_node, .replicas = replicas_in(trace)};
   const std::vector<double> calls = calls_by_operator(trace);
-  LinkByOperator links(costs.size());
   std::set<Link> used;
-  for (std::size_t op = 0; op < costs.size(); ++op) {
-    const auto collective = collective_of(trace.operators[op]);
-    if (!collective || costs[op].kernels.empty()) continue;
-    used.insert(links[op].emplace(link_of(fabric, *collective)));
+  for (std::size_t op = 0; op < calls.size(); ++op) {
+    const std::vector<KernelCost>& kernels = pricing.costs[op].kernels;
+    if (kernels.empty() || kernels[0].engine != Engine::links) continue;
+    used.insert(static_cast<Link>(kernels[0].link));
     figures.collectives += calls[op];
-    figures.time += costs[op].kernels[0].total() * calls[op];
-    figures.sent.count += costs[op].kernels[0].traffic.count * calls[op];
+    figures.time += kernels[0].total() * calls[op];
+    figures.sent.count += kernels[0].traffic.count * calls[op];
   }
-  const auto step_with = [&](const auto& factor) { return step_with_links(trace, costs, host, links, factor); };
+  const auto step_with = [&](const auto& factor) {
+    return step_time_with(trace, pricing, Engine::links,
+                          [&](const KernelCost& kernel) { return factor(static_cast<Link>(kernel.link)); });
+  };
   figures.exposed = std::max(result.step - step_with([](Link) { return 0.0; }), Seconds{});
   figures.scaling_efficiency = 1 - (figures.exposed / result.step);
   // A link that the user has timed is known as well as the best known kind.

@@ -20,21 +20,9 @@ std::array<Seconds, 2> likely_range(Seconds step, Seconds gpu_busy, Seconds host
   return range;
 }
 
-Seconds step_with_host_operators(const Trace& trace, Pricing pricing, double factor) {
-  for (OperatorCost& cost : pricing.costs) {
-    for (KernelCost& kernel : cost.kernels) {
-      if (kernel.engine != Engine::host) continue;
-      kernel.compute *= factor;
-      kernel.memory *= factor;
-    }
-  }
-  return step_time(trace, pricing);
-}
-
 }  // namespace
 
-void add_range_and_host_work(Result& result, const Trace& trace, const Device& device, const Pricing& pricing,
-                             const HostModel& host) {
+void add_range_and_host_work(Result& result, const Trace& trace, const Device& device, const Pricing& pricing) {
   const std::vector<double> calls = calls_by_operator(trace);
   for (std::size_t op = 0; op < calls.size(); ++op) {
     if (trace.operators[op].runs_on_host())
@@ -47,12 +35,13 @@ void add_range_and_host_work(Result& result, const Trace& trace, const Device& d
     result.step_range = likely_range(result.step, busy, result.host, pricing);
     return;
   }
-  const Pricing priced{.costs = pricing.costs, .host = host};
-  const Seconds without = step_with_host_operators(trace, priced, 0);
+  const auto step_with = [&](double factor) {
+    return step_time_with(trace, pricing, Engine::host, [=](const KernelCost&) { return factor; });
+  };
+  const Seconds without = step_with(0);
   result.step_range = likely_range(without, busy, result.host - result.host_operators, pricing);
   for (std::size_t end = 0; end < result.step_range.size(); ++end)
-    result.step_range.at(end) +=
-        step_with_host_operators(trace, priced, host_operator_range_factors(device).at(end)) - without;
+    result.step_range.at(end) += step_with(host_operator_range_factors(device).at(end)) - without;
 
   constexpr double large_share = 0.2;
   const Seconds added = result.step - without;

@@ -45,7 +45,7 @@ std::optional<Generation> mean_generation(const Trace& trace, std::span<const St
                     .new_tokens = 1 + (later_tokens / calls)};
 }
 
-Result result_for(const Trace& trace, const Device& device, const Pricing& pricing, const EstimateOptions& options) {
+Result result_for(const Trace& trace, const Device& device, Pricing pricing, const EstimateOptions& options) {
   Result result;
   result.gpu = device.identity;
   result.gpus = trace.world.gpus;
@@ -59,19 +59,18 @@ Result result_for(const Trace& trace, const Device& device, const Pricing& prici
     }
   }
   std::ranges::copy(pricing.assumptions, std::back_inserter(result.assumptions));
-  HostModel host = pricing.host;
-  host.blocking_launches = options.blocking_launches;
-  const auto timings = simulate(trace, pricing.costs, host);
+  pricing.host.blocking_launches = options.blocking_launches;
+  const auto timings = simulate(trace, pricing.costs, pricing.host);
   add_mean_timing(result, trace, timings);
   result.generation = mean_generation(trace, timings);
-  add_range_and_host_work(result, trace, device, pricing, host);
+  add_range_and_host_work(result, trace, device, pricing);
   result.samples = options.samples_per_step > 0 ? static_cast<double>(options.samples_per_step)
                                                 : mean_samples(trace) * replicas_in(trace);
   result.steps_watched = trace.watched.steps;
   result.layout = trace.layout;
   add_memory_and_ranks(result, trace, device, timings);
   add_breakdown(result, trace, pricing.costs, timings);
-  add_communication(result, trace, device, pricing.costs, host);
+  add_communication(result, trace, device, pricing);
   add_throughput(result, trace, device, pricing.costs);
   add_caveats(result, trace, device, options);
   // Advice rewrites the steps of one GPU.

@@ -6,8 +6,7 @@
 namespace steptime {
 
 // Sets the likely range, and says what the host's own operators add to the step.
-void add_range_and_host_work(Result& result, const Trace& trace, const Device& device, const Pricing& pricing,
-                             const HostModel& host);
+void add_range_and_host_work(Result& result, const Trace& trace, const Device& device, const Pricing& pricing);
 
 // Sets the memory to the fullest GPU's, and lists the ranks or devices.
 void add_memory_and_ranks(Result& result, const Trace& trace, const Device& device,
@@ -18,8 +17,7 @@ void add_breakdown(Result& result, const Trace& trace, std::span<const OperatorC
                    std::span<const StepTiming> timings);
 
 // Adds what a step on several GPUs spends on talking between them, with its assumptions, and widens the range.
-void add_communication(Result& result, const Trace& trace, const Device& device, std::span<const OperatorCost> costs,
-                       const HostModel& host);
+void add_communication(Result& result, const Trace& trace, const Device& device, const Pricing& pricing);
 
 // Sets the tokens in a step, and the MFU.
 void add_throughput(Result& result, const Trace& trace, const Device& device, std::span<const OperatorCost> costs);

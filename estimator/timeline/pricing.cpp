@@ -152,4 +152,14 @@ Seconds step_time(const Trace& trace, const Pricing& pricing) {
   return mean;
 }
 
+Seconds step_time_with(const Trace& trace, Pricing pricing, Engine engine,
+                       const std::function<double(const KernelCost&)>& factor) {
+  for (OperatorCost& cost : pricing.costs) {
+    for (KernelCost& kernel : cost.kernels) {
+      if (kernel.engine == engine) kernel.scale(factor(kernel));
+    }
+  }
+  return step_time(trace, pricing);
+}
+
 }  // namespace steptime

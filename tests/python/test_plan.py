@@ -2,16 +2,14 @@
 
 import csv
 import json
-import signal
 import subprocess
 import sys
-import time
 
 import pytest
 from support import SAMPLES, command, estimate_file
 
 TRAIN = """
-import argparse, os, pathlib, time
+import argparse, os, signal
 parser = argparse.ArgumentParser()
 parser.add_argument("--batch-size", type=int)
 parser.add_argument("--half", action="store_true")
@@ -22,8 +20,8 @@ if args.batch_size == 3:
     print("about to crash", flush=True)
     os.abort()
 if args.batch_size == 5:
-    pathlib.Path("waiting").touch()
-    time.sleep(300)
+    os.killpg(0, signal.SIGINT)  # as Ctrl-C does
+    signal.pause()
 dtype = torch.float16 if args.half else torch.float32
 model = nn.Linear(4096, 4096, device="cuda", dtype=dtype)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -61,26 +59,11 @@ def test_a_plan_equals_separate_estimates_and_survives_a_crash(script, tmp_path)
     assert float(rows["t4", "64", "on"]["cost"]) == planned["cost"]
 
 
-def test_an_interrupt_keeps_what_was_finished(script, tmp_path):
-    line = [
-        sys.executable,
-        "-m",
-        "steptime",
-        "plan",
-        script(TRAIN),
-        "--gpu",
-        "t4",
-        "--vary=--batch-size=4,5",
-        "--json",
-        "-",
-    ]
-    with subprocess.Popen(line, cwd=tmp_path, stdout=subprocess.PIPE) as plan:
-        while plan.poll() is None and not (tmp_path / "waiting").exists():
-            time.sleep(0.1)
-        plan.send_signal(signal.SIGINT)
-        output = plan.communicate(timeout=60)[0]
+def test_an_interrupt_keeps_what_was_finished(script):
+    words = "plan", script(TRAIN), "--gpu", "t4", "--vary=--batch-size=4,5", "--json", "-"
+    plan = subprocess.run([sys.executable, "-m", "steptime", *words], capture_output=True, start_new_session=True)
     assert plan.returncode == 130
-    assert [entry["arguments"] for entry in json.loads(output)["results"]] == [["--batch-size", "4"]]
+    assert [entry["arguments"] for entry in json.loads(plan.stdout)["results"]] == [["--batch-size", "4"]]
 
 
 def test_a_named_model_takes_lists_and_gets_its_largest_batch():

@@ -69,9 +69,7 @@ class Collection {
         append("parts", {row, static_cast<double>(added.kernels.back())});
         return KernelCost{.launches = model.launches};
       });
-      Seconds transfers{};
-      for (const KernelCost& kernel : cost.kernels) transfers += kernel.total();
-      append("operators", {index, calls[op], transfers.count()});
+      append("operators", {index, calls[op], time_of(cost).count()});
       added.costs.push_back(cost);
     }
     for (Step& step : trace.steps) {

@@ -39,6 +39,7 @@ struct KernelCost {
 
   [[nodiscard]] Seconds total() const;
   [[nodiscard]] Bound bound() const;
+  void scale(double factor);  // each of its times
 };
 
 struct OperatorCost {
@@ -48,6 +49,9 @@ struct OperatorCost {
   bool modelled = true;  // false where it is priced by its bytes alone
   std::vector<Assumption> assumptions;
 };
+
+// Of all its kernels.
+[[nodiscard]] Seconds time_of(const OperatorCost& cost);
 
 // PyTorch would raise an error on this GPU, so there is no time to give.
 class Unsupported : public InputError {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -40,5 +41,8 @@ struct Pricing {
 
 // The mean time of the trace's steps.
 [[nodiscard]] Seconds step_time(const Trace& trace, const Pricing& pricing);
+// The same, where each kernel of one engine takes factor(kernel) times as long.
+[[nodiscard]] Seconds step_time_with(const Trace& trace, Pricing pricing, Engine engine,
+                                     const std::function<double(const KernelCost&)>& factor);
 
 }  // namespace steptime
