@@ -5,11 +5,11 @@
 #include "tracer/virtual_gpu/allocator.h"
 #include "tracer/virtual_gpu/attention.h"
 #include "tracer/virtual_gpu/call.h"
-#include "tracer/virtual_gpu/front.h"
 #include "tracer/virtual_gpu/generator.h"
 #include "tracer/virtual_gpu/host_arithmetic.h"
 #include "tracer/virtual_gpu/host_operators.h"
 #include "tracer/virtual_gpu/host_weights.h"
+#include "tracer/virtual_gpu/interceptor.h"
 #include "tracer/virtual_gpu/lifetime.h"
 #include "tracer/virtual_gpu/peers.h"
 #include "tracer/virtual_gpu/process_group.h"
@@ -241,7 +241,7 @@ const char* steptime_coverage(const char* name, const char* overload) {
 // Compiled code and CUDA graphs.
 
 void steptime_set_compiling(bool compiling) {
-  set_front_aside(compiling);
+  pause_interceptor(compiling);
   on_recorder(&Recorder::set_compiling, compiling);
 }
 void steptime_note_compiled_code(bool runs) {

@@ -107,7 +107,7 @@ def _price_by_declared_cost(patches: Patches, name: str) -> None:
         return  # a Triton kernel, or an extension's function
 
     def kernel(overload: Any, *args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(_tracer.FRONT_KEY):  # or the meta tensors would count as the GPU's
+        with torch._C._ExcludeDispatchKeyGuard(_tracer.INTERCEPTOR_KEY):  # or the meta tensors would count as the GPU's
             meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda tensor: _like(tensor, "meta"), (args, kwargs))
             layouts = overload(*meta_args, **meta_kwargs)
             results = tree_map_only(torch.Tensor, lambda tensor: _like(tensor, "cuda"), layouts)

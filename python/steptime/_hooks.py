@@ -37,7 +37,7 @@ def _wrapped_by(module: torch.nn.Module) -> str | None:
 
 
 def _takes_samples(module: torch.nn.Module, args: tuple[Any, ...]) -> bool:
-    """Not a transform, which has no weights and works on the host."""
+    """False for a data transform, which has no weights and works on the host."""
     has_weights = next(module.parameters(), None) is not None
     return has_weights or any(isinstance(value, torch.Tensor) and not value.is_cpu for value in args)
 
@@ -48,7 +48,7 @@ def _call_site() -> int:
 
 
 def _warn_of_unseen_update(optimizer: torch.optim.Optimizer) -> None:
-    """For one that ran no operator, as DeepSpeed's CPU Adam does not."""
+    """For an optimizer whose step launched nothing on the GPU, such as DeepSpeed's CPU Adam."""
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     if any(p.is_cpu and p.grad is not None and p.numel() >= LARGE_HOST_ELEMENTS for p in parameters):
         message = f"{type(optimizer).__name__} updates large CPU tensors outside PyTorch, and that time is not counted."
@@ -145,11 +145,11 @@ class StepHooks:
         self.obey(directive)
 
     def stop(self) -> None:
-        """For where the watch says to stop between two boundaries."""
+        """Stops the script where the watch says so between two boundaries: at a batch, or at a sleep."""
         self.obey(Directive.STOP)
 
     def replay(self, boundaries: list[tuple[StepRule, int]]) -> None:
-        """Passes a CUDA graph's boundaries again. One with none counts as a forward pass."""
+        """Passes a CUDA graph's boundaries again. A graph without any counts as a forward pass."""
         if not self._running and not self._backward_depth:
             for rule, key in boundaries or [(StepRule.FORWARD, _call_site())]:
                 self.boundary(rule, key)

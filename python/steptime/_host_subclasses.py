@@ -8,17 +8,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import _tracer
 
 
-class _ThroughTheFront(TorchDispatchMode):
+class _ThroughTheInterceptor(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented  # it goes first, and its calls come back here
         if torch._C._len_torch_dispatch_stack() > 0 or set(types) - {torch.Tensor}:  # such as its fake tensors
             return func(*args, **(kwargs or {}))
-        with torch._C._SetExcludeDispatchKeyGuard(_tracer.FRONT_KEY.highestPriorityTypeId(), False):
+        with torch._C._SetExcludeDispatchKeyGuard(_tracer.INTERCEPTOR_KEY.highestPriorityTypeId(), False):
             return func(*args, **(kwargs or {}))
 
 
-_MODE = _ThroughTheFront()  # it must outlive its popping, or torch 2.10 uses it once it is freed
+_MODE = _ThroughTheInterceptor()  # it must outlive its popping, or torch 2.10 uses it once it is freed
 
 
 def _watch(watching: bool) -> None:

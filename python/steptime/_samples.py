@@ -21,17 +21,22 @@ def parts_of(value: Any) -> list[Any]:
     return []
 
 
-def _shapes_in(value: Any, depth: int = 0) -> Iterator[tuple[int, ...]]:
-    """A list of images, or of texts, is a batch as well."""
-    if isinstance(value, torch.Tensor):
-        if value.dim() > 0 and not value.is_nested:
+def _values_in(value: Any, name: object = None, depth: int = 0) -> Iterator[tuple[object, Any]]:
+    """The value and all that it holds, each with its keyword, key or index."""
+    yield name, value
+    if depth < DEEPEST:
+        keys = value if isinstance(value, Mapping) else range(MOST_ITEMS)
+        for key, part in zip(keys, parts_of(value)[:MOST_ITEMS], strict=False):
+            yield from _values_in(part, key, depth + 1)
+
+
+def _shapes_in(inputs: Any) -> Iterator[tuple[int, ...]]:
+    """The shapes of the tensors among the inputs. A list of texts counts as a batch of that length."""
+    for _, value in _values_in(inputs):
+        if isinstance(value, torch.Tensor) and value.dim() > 0 and not value.is_nested:
             yield tuple(value.shape)
-    elif depth < DEEPEST:
-        parts = parts_of(value)[:MOST_ITEMS]
-        if isinstance(value, list) and parts and all(isinstance(part, str) for part in parts):
+        elif isinstance(value, list) and value and all(isinstance(part, str) for part in value[:MOST_ITEMS]):
             yield (len(value),)
-        for part in parts:
-            yield from _shapes_in(part, depth + 1)
 
 
 def _has_time_first(layer: torch.nn.Module) -> bool:
@@ -75,7 +80,7 @@ class SampleCount:
 
 
 def _holds_a_list_of_tensors(inputs: Any) -> bool:
-    """Such as a detector's images, which it stacks itself."""
+    """Whether the first argument is a list of tensors, such as a detector's images, which it stacks itself."""
     return any(
         isinstance(part, list) and bool(part) and isinstance(part[0], torch.Tensor)
         for arguments in inputs
@@ -83,19 +88,9 @@ def _holds_a_list_of_tensors(inputs: Any) -> bool:
     )
 
 
-def _inputs_in(value: Any, name: object = None, depth: int = 0) -> Iterator[tuple[object, torch.Tensor]]:
-    """Each tensor, with its keyword or key."""
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif depth < DEEPEST:
-        parts = parts_of(value)[:MOST_ITEMS]
-        for key, part in zip(value if isinstance(value, Mapping) else range(MOST_ITEMS), parts, strict=False):
-            yield from _inputs_in(part, key, depth + 1)
-
-
 def tokens_in(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """The indices that a model is called on: those that transformers names so, else its first input. 0 for none."""
-    inputs = list(_inputs_in((args, kwargs)))
+    """The number of token ids in a model's call: its `input_ids`, else its first input. 0 where those are no ids."""
+    inputs = [(name, value) for name, value in _values_in((args, kwargs)) if isinstance(value, torch.Tensor)]
     named = dict(inputs)
     if "inputs_embeds" in named:
         return named["inputs_embeds"].shape[:-1].numel()

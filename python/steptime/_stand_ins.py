@@ -21,5 +21,5 @@ def _keep_padding(*_: Any) -> bool:
 def install_stand_ins(patches: Patches) -> None:
     # Higher-order operators, such as flex_attention, dispatch in Python and know nothing of the tracer's key.
     compute = torch._ops._compute_keyset
-    patches.set(torch._ops, "_compute_keyset", lambda *args: compute(*args) - _tracer.FRONT_KEY)
+    patches.set(torch._ops, "_compute_keyset", lambda *args: compute(*args) - _tracer.INTERCEPTOR_KEY)
     patches.set(torch, "_nested_tensor_from_mask_left_aligned", _keep_padding)

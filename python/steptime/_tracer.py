@@ -8,7 +8,9 @@ import torch
 from ._build import tracer_library
 from ._core import SEAM, raise_failure
 
-FRONT_KEY = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("TESTING_ONLY_GenericMode"))  # front_key in C++
+INTERCEPTOR_KEY = torch._C.DispatchKeySet(
+    torch._C._dispatch_key_parse("TESTING_ONLY_GenericMode")
+)  # interceptor_key in C++
 
 # These calls are short, so they keep Python's lock.
 _functions = SEAM.bind(ctypes.PyDLL(str(tracer_library())), "tracer_api", raise_failure)

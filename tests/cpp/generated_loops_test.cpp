@@ -69,7 +69,8 @@ class LoopPlayer {
  private:
   void pass(StepRule rule, std::int64_t rows, std::uint64_t key = 0) {
     const auto [known, is_new] = operators_.try_emplace(rows);
-    if (is_new) known->second = recorder_.add_operator(Op("relu").with("self", tensor({rows})).gives(tensor({rows})));
+    if (is_new)
+      known->second = recorder_.log.add_operator(Op("relu").with("self", tensor({rows})).gives(tensor({rows})));
     const std::int64_t block = recorder_.allocate(rows << 20U, 0);
     recorder_.launch(known->second, {.in_backward = rule == StepRule::backward});
     recorder_.log.free(block, rows << 20U);

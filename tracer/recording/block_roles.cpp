@@ -14,7 +14,7 @@ class RoleFinder {
 
   void allocate(Allocate& block, std::size_t position) {
     live_[block.block] = {.block = &block, .position = position};
-    // One that has a module was judged for an earlier trace.
+    // A block that already has a module was judged for an earlier trace.
     if (block.module == Allocate::no_module) unused_.push_back(block.block);
   }
 

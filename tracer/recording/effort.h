@@ -13,7 +13,8 @@ constexpr Effort effort_of_launch = 1;
 constexpr Effort effort_of_new_operator = 4;  // its results' shapes are not in the cache yet
 constexpr Effort effort_of_sample = 5;        // that a data set or a collate function makes
 constexpr std::int64_t loaded_elements_per_effort = 1'000;
-constexpr std::int64_t uploaded_bytes_per_effort = 200'000;  // the script had to make them on the host
+constexpr std::int64_t computed_elements_per_effort = 50'000;  // of the inputs, where real values are computed
+constexpr std::int64_t uploaded_bytes_per_effort = 200'000;    // the script had to make them on the host
 
 // The fixed rate for what is given in seconds: --look-ahead, and a script's sleep.
 constexpr Effort effort_per_second = 50'000;

@@ -7,11 +7,6 @@
 
 namespace steptime {
 
-int Recorder::add_operator(Operator op) {
-  if (!compiling_) watch.count(effort_of_new_operator);
-  return log.add_operator(std::move(op));
-}
-
 void Recorder::launch(int op, const CallContext& context, int host_calls) {
   host_calls_ += host_calls;
   if (compiling_) return;
@@ -26,8 +21,8 @@ void Recorder::log_launch(Launch launch) {
   launch.graph = capture.take_part();
   launch.host_calls = launch.graph == GraphPart::later ? 0 : host_calls_;
   host_calls_ = 0;
-  log.add_launch(launch);
-  watch.count(effort_of_launch);
+  const bool is_new = log.add_launch(launch);
+  watch.count(effort_of_launch + (is_new ? effort_of_new_operator : 0));
   if (!log.operators[launch.op].runs_on_host()) last_stream_ = launch.stream;
 }
 
@@ -83,6 +78,10 @@ void Recorder::note_upload(const std::string& location, std::int64_t bytes) {
   if (compiling_) return;
   log.set_site(log.position() - 1, {.kind = LaunchSite::Kind::upload, .location = location});
   watch.count(bytes / uploaded_bytes_per_effort);
+}
+
+void Recorder::note_computed_values(std::int64_t elements) {
+  if (!compiling_) watch.count(elements / computed_elements_per_effort);
 }
 
 void Recorder::mark_token(int token) {

@@ -41,8 +41,6 @@ class Recorder : public Recording {
  public:
   explicit Recorder(GpuIdentity gpu) { facts.gpu = std::move(gpu); }
 
-  // Registers a distinct call. The result names it in launch().
-  [[nodiscard]] int add_operator(Operator op);
   // `host_calls` are the calls into PyTorch since the last launch.
   void launch(int op, const CallContext& context, int host_calls = 0);
   void replay(int graph, const CallContext& context, int host_calls);
@@ -50,6 +48,8 @@ class Recorder : public Recording {
   [[nodiscard]] std::int64_t allocate(std::int64_t bytes, int stream);
   // Says that the last launch was a copy to the GPU, from this line.
   void note_upload(const std::string& location, std::int64_t bytes);
+  // Says that the values of a call were computed on the host, from this many elements.
+  void note_computed_values(std::int64_t elements);
   void mark_token(int token);
 
   void begin_top_level_call(int module, ModelInput input = {});

@@ -1,6 +1,7 @@
 #include "tracer/recording/run_log.h"
 
 #include <map>
+#include <utility>
 
 namespace steptime {
 namespace {
@@ -53,11 +54,12 @@ int RunLog::add_operator(Operator op) {
   return static_cast<int>(operators.size()) - 1;
 }
 
-void RunLog::add_launch(const Launch& launch) {
+bool RunLog::add_launch(const Launch& launch) {
   events.emplace_back(launch);
   progress_.shapes += digests_.at(launch.op).shapes + static_cast<std::uint64_t>(launch.graph);
   progress_.work += digests_.at(launch.op).bytes;
   if (!operators[launch.op].runs_on_host()) ++progress_.launches;
+  return !std::exchange(digests_[launch.op].was_launched, true);
 }
 
 void RunLog::add_sync(const SyncSite& site, HostSync sync) {

@@ -43,8 +43,10 @@ class RunLog {
   [[nodiscard]] std::int64_t peak_between(const Progress& begin, std::size_t end) const;
   [[nodiscard]] bool gpu_used() const { return next_block_ > 0; }
 
+  // Registers a distinct call. The result names it in launches.
   [[nodiscard]] int add_operator(Operator op);
-  void add_launch(const Launch& launch);
+  // True for its operator's first launch.
+  bool add_launch(const Launch& launch);
   void add_sync(const SyncSite& site, HostSync sync);
   [[nodiscard]] std::int64_t allocate(std::int64_t bytes, int stream, Role role);
   void free(std::int64_t block, std::int64_t bytes);
@@ -64,6 +66,7 @@ class RunLog {
   struct OperatorDigest {
     std::uint64_t shapes;
     double bytes;
+    bool was_launched = false;
   };
 
   std::vector<OperatorDigest> digests_;

@@ -50,7 +50,7 @@ std::vector<std::size_t> training_steps_in(const WatchedRun& run, StepRange typi
   return steps;
 }
 
-// The least work first.
+// The kinds of the typical steps and of the trials, ordered by their work.
 std::vector<StepKind> kinds_in(const WatchedRun& run, const std::vector<std::size_t>& typical) {
   std::map<std::uint64_t, StepKind> by_shapes;
   const auto add = [&](std::size_t step, double weight) {
@@ -99,12 +99,13 @@ std::vector<StepKind> thinned(std::vector<StepKind> kinds) {
   return few;
 }
 
-// Less than this is the noise of a loss or a counter that was kept.
+// Differences below 1 MiB or 0.5% are noise, such as a loss or a counter that the script kept.
 bool is_clearly_more(std::int64_t bytes, std::int64_t than) {
   return bytes > than + std::max(std::int64_t{1} << 20U, than / 200);
 }
 
-// The third, by when what one step leaves to the next has settled; the last, if memory has grown since.
+// The step that stands for its kind. That is the third, by when the memory that one step leaves to the next has
+// settled, or the last if memory has grown since.
 std::size_t example_of(const StepKind& kind, const WatchedRun& run) {
   const std::size_t third = kind.steps[std::min<std::size_t>(2, kind.steps.size() - 1)];
   return is_clearly_more(run.peaks[kind.steps.back()], run.peaks[third]) ? kind.steps.back() : third;

@@ -1,4 +1,4 @@
-// Finds the steps in a run from the boundaries that it passes.
+// Finds the steps in a run. A boundary is the end of a forward pass, a backward pass or an optimizer's step, or a mark.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@ namespace steptime {
 
 constexpr std::size_t steady_repeats = 3;  // two batches of varying length can match by chance
 
-// How far a run has come.
+// How far a run has come. Its value where one step ends and the next begins is called an edge.
 struct Progress {
   std::size_t events = 0;
   std::size_t launches = 0;

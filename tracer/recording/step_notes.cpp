@@ -93,7 +93,7 @@ class ChoiceNotes {
                                                     : std::to_string(choice_.counted.size()));
   }
 
-  // Such as a warm-up with small batches, or the steps before layers are unfrozen.
+  // Earlier steps may be unlike the typical ones, as in a warm-up with small batches, or before layers are unfrozen.
   void about_earlier_steps() {
     if (first_typical_ < 2) return;
     const auto steps = static_cast<double>(first_typical_);
@@ -188,7 +188,7 @@ class ChoiceNotes {
     note(notes_, why_largest_is_unknown(survey), "largest batch unknown");
   }
 
-  // A trace of one step shows this by itself.
+  // Memory that grows from step to step. A trace of a single step needs no note, since its replay shows the growth.
   void about_leaks() {
     constexpr std::int64_t least_each_step = std::int64_t{1} << 20U;
     const std::size_t quarter = typical_.size() / 4;

@@ -41,7 +41,8 @@ std::vector<std::size_t> matches_by_shift(const Sequence& steps) {
   return matches;
 }
 
-// The longest. It needs two whole periods, unless rare work among plain steps has come for the second time.
+// The longest repetition at the end of the steps. It needs two whole periods, unless rare work among plain steps has
+// come for the second time.
 Repetition repetition_in(const Sequence& steps) {
   const std::vector<std::size_t> matches = matches_by_shift(steps);
   const std::optional<std::uint64_t> plain = prevailing(steps);
@@ -75,7 +76,7 @@ bool outlasts_earlier_work(const Sequence& steps, const Repetition& repetition) 
   return true;
 }
 
-// One that fills half of the run, or a new kind of step that has come to stay.
+// The repetition, if it fills half of the run or is made of a new kind of step that has come to stay.
 std::optional<Repetition> settled_repetition(const Sequence& steps, bool ended) {
   const Repetition found = repetition_in(steps);
   if (found.length == 0 || !outlasts_earlier_work(steps, found)) return std::nullopt;
@@ -86,7 +87,7 @@ std::optional<Repetition> settled_repetition(const Sequence& steps, bool ended) 
   return 2 * found.length >= steps.size() || (is_new && !only_ends_the_run) ? std::optional(found) : std::nullopt;
 }
 
-// Its latest whole periods, among `count` steps.
+// The repetition's latest whole periods, among `count` steps.
 StepRange range_of(const Repetition& repetition, std::size_t count) {
   return {.begin = count - (std::min(repetition.length, count) / repetition.period * repetition.period), .end = count};
 }
@@ -106,7 +107,8 @@ std::optional<StepRange> longest_plain_stretch(const Sequence& steps) {
   return longest;
 }
 
-// It has passed its own record twice or more, seldom falls back, and has not rested for unusually long.
+// Whether a step's work has reached a new high twice or more, seldom falls below the last high, and has not gone
+// unusually long without a new one.
 bool keeps_growing(std::span<const Progress> edges) {
   constexpr double rounding = 1e-6;
   constexpr double fall = 0.99;

@@ -48,7 +48,7 @@ void order_frees(std::vector<Event>& events) {
   }
 }
 
-// Those on which the steps launch anything.
+// The devices on which the steps launch anything.
 std::set<int> working_devices(const std::deque<Event>& log, std::span<const StepSpan> spans) {
   std::set<int> devices;
   for (std::size_t i = spans.front().begin.events; i < spans.back().end.events; ++i) {

@@ -149,7 +149,7 @@ bool Call::writes(std::size_t argument) const {
 
 PlainDispatch::PlainDispatch()
     : excluded_(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset | c10::python_ks |
-                c10::DispatchKeySet(front_key)),
+                c10::DispatchKeySet(interceptor_key)),
       torch_function_state_(at::impl::PythonTorchFunctionTLS::get_disabled_state()) {
   at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED);
 }
@@ -205,7 +205,7 @@ void record_launch(const Call& call, const Signature& signature, std::span<const
   op.arguments.insert(op.arguments.end(), findings.begin(), findings.end());
   if (runs_on != Place::gpu) op.name.replace(0, host_prefix.size(), host_prefix);
   const SessionLock session;
-  const int index = session->operators[key] = session->recorder.add_operator(std::move(op));
+  const int index = session->operators[key] = session->recorder.log.add_operator(std::move(op));
   session->recorder.launch(index, context, take_host_calls());
 }
 
@@ -234,7 +234,7 @@ void record_foreign_launch(const std::string& name, const std::vector<at::Tensor
   const CallContext context = call_context();
   const SessionLock session;
   const auto [known, added] = session->operators.try_emplace(key);
-  if (added) known->second = session->recorder.add_operator(std::move(op));
+  if (added) known->second = session->recorder.log.add_operator(std::move(op));
   session->recorder.launch(known->second, context, take_host_calls());
 }
 

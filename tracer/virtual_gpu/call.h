@@ -16,7 +16,7 @@ namespace steptime::vgpu {
 using Values = std::vector<c10::IValue>;
 
 // The dispatch key at which every call is seen first. LibTorch keeps it free of kernels.
-constexpr c10::DispatchKey front_key = c10::DispatchKey::TESTING_ONLY_GenericMode;
+constexpr c10::DispatchKey interceptor_key = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 struct Call {
   const c10::OperatorHandle& op;

@@ -6,7 +6,7 @@
 
 namespace steptime::vgpu {
 
-// Gives the earlier setting.
+// Returns the setting that held until now.
 bool set_skipping_host_arithmetic(bool skipping);
 [[nodiscard]] bool is_skipping_host_arithmetic();
 

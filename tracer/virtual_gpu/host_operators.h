@@ -16,7 +16,8 @@ enum class HostCall : std::uint8_t {
 
 void record_host_operator(const Call& call, std::span<const c10::IValue> results);
 
-// torch hides a subclass's own calls from the front. Python brings them back while this is told true.
+// torch hides a subclass's own calls from the interceptor. Python brings them back between a call of this with true and
+// one with false.
 using SubclassWatcher = void (*)(bool watching);
 inline SubclassWatcher host_subclass_watcher = [](bool) {};
 

@@ -18,15 +18,15 @@ namespace {
 
 constexpr std::size_t really_filled_bytes = std::size_t{256} << 20U;
 
-struct HollowStorages {
+struct UnfilledStorages {
   std::mutex mutex;
   std::size_t filled = 0;
   // The weak reference keeps the address from being reused for another storage.
   std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
 };
 
-HollowStorages& hollow() {
-  static auto* state = new HollowStorages;
+UnfilledStorages& unfilled() {
+  static auto* state = new UnfilledStorages;
   return *state;
 }
 
@@ -43,31 +43,31 @@ bool owns_whole_storage(const at::Tensor& tensor) {
   return is_own && tensor.is_non_overlapping_and_dense() && tensor.nbytes() == storage.nbytes();
 }
 
-bool is_hollow(const at::Tensor& tensor) {
+bool is_unfilled(const at::Tensor& tensor) {
   if (!is_large_on_host(tensor)) return false;
-  const std::scoped_lock lock(hollow().mutex);
-  return hollow().storages.contains(tensor.storage().unsafeGetStorageImpl());
+  const std::scoped_lock lock(unfilled().mutex);
+  return unfilled().storages.contains(tensor.storage().unsafeGetStorageImpl());
 }
 
-void set_hollow(const at::Tensor& tensor, bool is) {
-  const std::scoped_lock lock(hollow().mutex);
+void set_unfilled(const at::Tensor& tensor, bool is) {
+  const std::scoped_lock lock(unfilled().mutex);
   const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
   if (is) {
-    hollow().storages.emplace(storage, tensor.storage().getWeakStorageImpl());
+    unfilled().storages.emplace(storage, tensor.storage().getWeakStorageImpl());
   } else {
-    hollow().storages.erase(storage);
+    unfilled().storages.erase(storage);
   }
 }
 
-at::Tensor made_hollow(const at::Tensor& tensor) {
+at::Tensor as_unfilled(const at::Tensor& tensor) {
   zero_without_touching(tensor);
-  set_hollow(tensor, true);
+  set_unfilled(tensor, true);
   return tensor;
 }
 
 bool budget_is_spent(std::size_t more_bytes) {
-  const std::scoped_lock lock(hollow().mutex);
-  return (hollow().filled += more_bytes) > really_filled_bytes;
+  const std::scoped_lock lock(unfilled().mutex);
+  return (unfilled().filled += more_bytes) > really_filled_bytes;
 }
 
 bool is_arithmetic_on_itself(const Call& call) {
@@ -80,9 +80,9 @@ bool is_arithmetic_on_itself(const Call& call) {
 
 void reset_host_weights() {
   set_skipping_host_arithmetic(false);
-  const std::scoped_lock lock(hollow().mutex);
-  hollow().filled = 0;
-  hollow().storages.clear();
+  const std::scoped_lock lock(unfilled().mutex);
+  unfilled().filled = 0;
+  unfilled().storages.clear();
 }
 
 bool touches_large_host_tensor(const Call& call) {
@@ -97,20 +97,20 @@ std::optional<Values> skip_host_initialisation(const Call& call) {
   const bool random = name == "aten::uniform_" || name == "aten::normal_";
   if (random && owns_whole_storage(self) && budget_is_spent(self.nbytes())) {
     assume("host", "Random host tensors past the first 256 MiB are not filled, and read as zeros on the CPU.", "");
-    return Values{made_hollow(self)};
+    return Values{as_unfilled(self)};
   }
-  if (name == "aten::copy_" && is_hollow(call.arguments[1].toTensor()) && owns_whole_storage(self))
-    return Values{made_hollow(self)};
-  if (!is_hollow(self)) return std::nullopt;
+  if (name == "aten::copy_" && is_unfilled(call.arguments[1].toTensor()) && owns_whole_storage(self))
+    return Values{as_unfilled(self)};
+  if (!is_unfilled(self)) return std::nullopt;
   if (!call.writes(0)) {
     const bool scales =
         (name == "aten::mul" || name == "aten::div") && !call.schema().is_mutable() && is_arithmetic_on_itself(call);
     if (scales && !(c10::GradMode::is_enabled() && self.requires_grad()))
-      return Values{made_hollow(at::empty_like(self))};
+      return Values{as_unfilled(at::empty_like(self))};
     return std::nullopt;
   }
   if (random || name == "aten::zero_" || is_arithmetic_on_itself(call)) return Values{self};
-  set_hollow(self, false);  // it is about to hold real data
+  set_unfilled(self, false);  // it is about to hold real data
   return std::nullopt;
 }
 
@@ -125,19 +125,19 @@ std::optional<Values> skip_made_up_arithmetic(const Call& call) {
   bool are_alike = true;
   for_each_tensor(call.arguments, [&](const at::Tensor& tensor) {
     needs_gradient = needs_gradient || (tensor.requires_grad() && c10::GradMode::is_enabled());
-    reads_made_up = reads_made_up || (!tensor.is_same(self) && is_hollow(tensor));
+    reads_made_up = reads_made_up || (!tensor.is_same(self) && is_unfilled(tensor));
     are_alike = are_alike && (tensor.dim() == 0 || (tensor.sizes() == self.sizes() && tensor.dtype() == self.dtype()));
   });
   if (needs_gradient || !self.is_floating_point() || !(in_optimizer || reads_made_up)) return std::nullopt;
-  if (in_optimizer && call.name() == "aten::zero_" && owns_whole_storage(self)) return Values{made_hollow(self)};
+  if (in_optimizer && call.name() == "aten::zero_" && owns_whole_storage(self)) return Values{as_unfilled(self)};
   if (call.writes(0)) return call.op.hasTag(at::Tag::pointwise) ? std::optional(Values{self}) : std::nullopt;
   if (!in_optimizer || !are_alike || call.schema().is_mutable() || !call.is(Trait::arithmetic)) return std::nullopt;
-  return Values{made_hollow(at::empty_like(self))};
+  return Values{as_unfilled(at::empty_like(self))};
 }
 
 void leave_unfilled(const at::Tensor& host) {
   zero_without_touching(host);
-  if (host.is_floating_point() && is_large_on_host(host) && owns_whole_storage(host)) set_hollow(host, true);
+  if (host.is_floating_point() && is_large_on_host(host) && owns_whole_storage(host)) set_unfilled(host, true);
 }
 
 void zero_without_touching(const at::Tensor& host) {

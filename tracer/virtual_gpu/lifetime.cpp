@@ -3,9 +3,9 @@
 #include <c10/core/AutogradState.h>
 
 #include "tracer/virtual_gpu/attention.h"
-#include "tracer/virtual_gpu/front.h"
 #include "tracer/virtual_gpu/generator.h"
 #include "tracer/virtual_gpu/host_weights.h"
+#include "tracer/virtual_gpu/interceptor.h"
 #include "tracer/virtual_gpu/meta_device.h"
 #include "tracer/virtual_gpu/process_group.h"
 #include "tracer/virtual_gpu/registration.h"
@@ -22,7 +22,7 @@ void install_once() {
     install_runtime();
     install_attention_choice();
     take_over_aten();
-    install_front();
+    install_interceptor();
   });
 }
 
@@ -34,7 +34,7 @@ void enter(GpuIdentity gpu, Locator locator) {
   reset_meta_device();
   reset_host_weights();
   default_gpu_generator().set_current_seed(c10::default_rng_seed_val);
-  c10::impl::tls_set_dispatch_key_included(front_key, true);
+  c10::impl::tls_set_dispatch_key_included(interceptor_key, true);
   // Backward stays on this thread, where its nodes' numbers match the forward pass and the source line is
   // known.
   c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
@@ -44,7 +44,7 @@ void enter(GpuIdentity gpu, Locator locator) {
 
 void leave() {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(autograd_used_threads);
-  c10::impl::tls_set_dispatch_key_included(front_key, false);
+  c10::impl::tls_set_dispatch_key_included(interceptor_key, false);
   close_groups();
   close_session();
   reset_host_weights();

@@ -17,7 +17,7 @@ struct Knowledge {
 
 [[nodiscard]] bool has_exact_values(const at::Tensor& tensor);
 
-// Of what the call reads.
+// How far the values that the call reads can be trusted.
 [[nodiscard]] Knowledge knowledge_of_inputs(const Call& call);
 
 // The tensor's values on the host, sharing their memory. Its knowledge must be available.

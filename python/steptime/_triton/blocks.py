@@ -94,7 +94,7 @@ def as_block(value: Any) -> Block:
 
 
 def elementwise(name: str, compute: Callable[..., Any] | None, *operands: Any, dtype: Any = None) -> Block:
-    """Only work on data is counted. That on indices mostly folds into addresses."""
+    """Only arithmetic on data is counted, since the compiler folds most arithmetic on indices into addresses."""
     running[-1].operations += 1
     if running[-1].operations > MOST_OPERATIONS:
         raise UnreadableError("it runs too long")

@@ -12,7 +12,7 @@ from .blocks import Block, UnreadableError, as_block, count, elementwise, runnin
 
 
 def _sizes(sizes: tuple[Any, ...]) -> list[int]:
-    """They may be given one by one, or as a sequence."""
+    """Triton takes sizes one by one, or as a sequence."""
     return [int(size) for size in (sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes)]
 
 

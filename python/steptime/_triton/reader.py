@@ -51,7 +51,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def holds_a_product(kernel: Any, seen: set[int] | None = None) -> bool:
-    """Going by its source and its helpers'."""
+    """Whether the source of the kernel, or of a helper that it calls, names a matrix product."""
     seen = seen or set()
     seen.add(id(kernel))
     names = _names_in(kernel.fn.__code__)
@@ -111,7 +111,7 @@ def _argument(name: str, value: Any, is_constant: bool) -> Any:
 
 
 def _places(grid: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """Evenly spread along each axis, in another order for each."""
+    """The programs to sample. They are spread evenly along each axis of the grid, in another order for each axis."""
     if math.prod(grid) <= SAMPLED_PROGRAMS:
         yield from itertools.product(*map(range, grid))
         return
@@ -139,7 +139,7 @@ def _heavier_run(body: Callable[[], Any], place: tuple[int, ...], grid: tuple[in
 
 
 def _access(name: str, kind: str, executed: float, operand: Operand, programs: int) -> list[dict[str, Any]]:
-    """As costmodel/rules/triton_kernel.cpp takes them: one for each pass. Neighbours are taken to be adjacent."""
+    """An entry for each pass over the operand, for costmodel/rules/triton_kernel.cpp. Accesses count as coalesced."""
     size = max(operand.elements, 1)
     is_shared = executed >= NEARLY_ALL * size * max(programs, 4)  # as a norm's weights are, which stay in the cache
     passes = 1 if is_shared else max(round(executed / size), 1)

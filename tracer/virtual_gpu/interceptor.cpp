@@ -1,4 +1,4 @@
-#include "tracer/virtual_gpu/front.h"
+#include "tracer/virtual_gpu/interceptor.h"
 
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
@@ -26,7 +26,7 @@ enum class Route : std::uint8_t {
   fills_or_copies,  // made of calls that host_weights.h may skip
 };
 
-Route first_sight(const c10::OperatorHandle& op) {
+Route choose_route(const c10::OperatorHandle& op) {
   const std::string& name = op.schema().name();
   // These only lead to other calls, or to the collectives of process_group.cpp.
   for (const std::string_view space : {"c10d::", "_c10d_functional", "_dtensor::", "inductor::"}) {
@@ -50,14 +50,14 @@ Route route_of(const c10::OperatorHandle& op) {
   thread_local std::unordered_map<c10::OperatorHandle, std::pair<std::string, Route>> routes;
   auto& [name, route] = routes[op];
   if (name != op.schema().name()) {
-    route = first_sight(op);
+    route = choose_route(op);
     name = op.schema().name();
   }
   return route;
 }
 
 thread_local bool inside_host_call = false;
-std::atomic<bool> standing_aside = false;
+std::atomic<bool> is_paused = false;
 
 // Runs the call with its inner calls coming through here too, uncounted.
 void run_watching_inside(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -91,7 +91,7 @@ void return_in_place_of(const Call& call, Values results, torch::jit::Stack* sta
 }
 
 void run_host_kernel(const Call& call, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard below(front_key);
+  const c10::impl::ExcludeDispatchKeyGuard below(interceptor_key);
   Values arguments(call.arguments.begin(), call.arguments.end());  // the call takes them off the stack
   std::optional<Values> results = skip_made_up_arithmetic(call);
   if (!results && touches_large_host_tensor(call)) results = skip_host_initialisation(call);
@@ -99,9 +99,9 @@ void run_host_kernel(const Call& call, c10::DispatchKeySet keys, torch::jit::Sta
   record_host_operator({.op = call.op, .arguments = arguments}, std::span(*stack).last(call.schema().returns().size()));
 }
 
-void front(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, front_key);
-  if (!session_is_open() || standing_aside) return op.redispatchBoxed(keys, stack);
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, interceptor_key);
+  if (!session_is_open() || is_paused) return op.redispatchBoxed(keys, stack);
   // Assumed: a call that a tensor subclass such as DTensor handles costs the host about 30 microseconds.
   constexpr int subclass_calls = 8;
   if (!inside_host_call) count_host_call(keys.has(c10::DispatchKey::Python) ? subclass_calls : 1);
@@ -124,7 +124,7 @@ void front(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   }
   std::optional<Values> results;
   {
-    const c10::impl::ExcludeDispatchKeyGuard below(front_key);
+    const c10::impl::ExcludeDispatchKeyGuard below(interceptor_key);
     if (route == Route::attention) {
       return run_noting_math_attention([&] { adopted ? op.callBoxed(stack) : op.redispatchBoxed(keys, stack); });
     }
@@ -141,11 +141,11 @@ void front(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
 
 }  // namespace
 
-void set_front_aside(bool aside) { standing_aside = aside; }
+void pause_interceptor(bool paused) { is_paused = paused; }
 
-void install_front() {
-  static auto* library = new torch::Library(torch::Library::IMPL, "_", front_key, __FILE__, __LINE__);
-  library->fallback(torch::CppFunction::makeFromBoxedFunction<&front>());
+void install_interceptor() {
+  static auto* library = new torch::Library(torch::Library::IMPL, "_", interceptor_key, __FILE__, __LINE__);
+  library->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
 }
 
 }  // namespace steptime::vgpu

@@ -3,9 +3,9 @@
 
 namespace steptime::vgpu {
 
-void install_front();
+void install_interceptor();
 
 // Lets calls pass unseen, as the compiler's must. Excluding the key would do that too, but Dynamo's guards record it.
-void set_front_aside(bool aside);
+void pause_interceptor(bool paused);
 
 }  // namespace steptime::vgpu
