@@ -1,4 +1,4 @@
-#include "steptime/host_operators.h"
+#include "costmodel/host_operators.h"
 
 #include <fmt/format.h>
 

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <array>
 
+#include "costmodel/host_operators.h"
 #include "steptime/collectives.h"
-#include "steptime/host_operators.h"
 
 namespace steptime {
 namespace {

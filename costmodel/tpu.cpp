@@ -1,4 +1,4 @@
-#include "steptime/tpu.h"
+#include "costmodel/tpu.h"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 #include <cmath>
 #include <utility>
 
-#include "steptime/host_operators.h"
+#include "costmodel/host_operators.h"
 #include "steptime/overloaded.h"
 
 namespace steptime {

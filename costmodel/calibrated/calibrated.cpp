@@ -1,10 +1,7 @@
-#include "steptime/calibrated.h"
+#include "costmodel/calibrated/calibrated.h"
 
 #include <algorithm>
 #include <cmath>
-
-#include "costmodel/calibrated/corrections.h"
-#include "steptime/host_model.h"
 
 namespace steptime {
 using namespace calibrated;
@@ -34,50 +31,40 @@ double distance_of(const KernelModel& model) {
 
 }  // namespace
 
-class CalibratedModel::Implementation {
- public:
-  Implementation(const Device& device, double load) : chip(device, load), corrections(chip) {}
-
-  [[nodiscard]] Evidence evidence_for(const KernelModel& model) const {
-    const std::string kind = model.kind();
-    const auto has_kind = [&kind](const auto& gpu) { return gpu.second.contains(kind); };
-    const auto& timed = fitted().timed;
-    if (std::ranges::none_of(timed, has_kind)) return Evidence::assumed;
-    const auto own = timed.find(chip.id);
-    return (own != timed.end() && has_kind(*own)) || corrections.covers(model) ? Evidence::measured
-                                                                               : Evidence::inferred;
-  }
-
-  Chip chip;
-  Corrections corrections;
-  double library_slowness = fitted_host(host_slowness_of(chip.device)).library_slowness;
-};
-
 CalibratedModel::CalibratedModel(const Device& device, double load)
-    : implementation_(std::make_unique<Implementation>(device, load)) {
+    : chip_(device, load),
+      corrections_(chip_),
+      library_slowness_(fitted_host(host_slowness_of(device)).library_slowness) {
   if (!is_cuda(device.identity))
     throw InputError("the calibrated model is fitted to GPUs; use roofline, or for a CPU benchmark");
 }
-CalibratedModel::~CalibratedModel() = default;
 
-double CalibratedModel::host_slowness() const { return host_slowness_of(implementation_->chip.device); }
+Evidence CalibratedModel::evidence_for(const KernelModel& model) const {
+  const std::string kind = model.kind();
+  const auto has_kind = [&kind](const auto& gpu) { return gpu.second.contains(kind); };
+  const auto& timed = fitted().timed;
+  if (std::ranges::none_of(timed, has_kind)) return Evidence::assumed;
+  const auto own = timed.find(chip_.id);
+  const bool is_public = own != timed.end() && has_kind(*own);
+  return is_public || corrections_.covers(model) ? Evidence::measured : Evidence::inferred;
+}
 
 CalibratedCost CalibratedModel::cost(const Operator& op, const Trace& trace) const {
   CalibratedCost result;
-  result.cost = operator_cost(implementation_->chip, op, trace, [&](const KernelModel& model) {
-    const KernelTime time = implementation_->corrections.time_of(model);
+  result.cost = operator_cost(chip_, op, trace, [&](const KernelModel& model) {
+    const KernelTime time = corrections_.time_of(model);
     ExplainedKernel& kernel = result.kernels.emplace_back(
         ExplainedKernel{.kind = std::string(name_of(model.family)) + " (" + model.variant + ")",
                         .launches = model.launches,
                         .time = time.total(),
-                        .evidence = implementation_->evidence_for(model),
+                        .evidence = evidence_for(model),
                         .distance = distance_of(model),
                         .timed_as = model.kind()});
     for (std::size_t i = 0; i < term_count; ++i)
       kernel.terms.emplace_back(name_of(static_cast<Term>(i)), time.terms.at(i));
     return cost_from(model, time);
   });
-  result.cost.host *= implementation_->library_slowness;
+  result.cost.host *= library_slowness_;
   for (std::size_t i = 0; i < result.cost.kernels.size(); ++i) {
     const KernelCost& kernel = result.cost.kernels[i];
     if (kernel.engine == Engine::links) {
@@ -92,13 +79,12 @@ CalibratedCost CalibratedModel::cost(const Operator& op, const Trace& trace) con
                                 .terms = {{"math", kernel.compute}, {"memory", kernel.memory}},
                                 .evidence = Evidence::assumed});
     } else if (kernel.engine != Engine::compute) {
-      result.kernels.insert(
-          result.kernels.begin() + static_cast<std::ptrdiff_t>(i),
-          {.kind = kernel.occupies_host ? "transfer (pageable)" : "transfer (pinned)",
-           .launches = kernel.launches,
-           .time = kernel.total(),
-           .terms = {{"transfer", kernel.transfer}, {"latency", kernel.latency}},
-           .evidence = implementation_->chip.device.calibration ? Evidence::measured : Evidence::inferred});
+      result.kernels.insert(result.kernels.begin() + static_cast<std::ptrdiff_t>(i),
+                            {.kind = kernel.occupies_host ? "transfer (pageable)" : "transfer (pinned)",
+                             .launches = kernel.launches,
+                             .time = kernel.total(),
+                             .terms = {{"transfer", kernel.transfer}, {"latency", kernel.latency}},
+                             .evidence = chip_.device.calibration ? Evidence::measured : Evidence::inferred});
     }
     if (!result.cost.modelled) result.kernels[i].evidence = Evidence::unmodelled;
   }

@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "costmodel/calibrated/kernel_model.h"
+#include "costmodel/host_operators.h"
 #include "steptime/collectives.h"
 #include "steptime/host_model.h"
-#include "steptime/host_operators.h"
 
 namespace steptime::calibrated {
 namespace {

@@ -1,8 +1,8 @@
 // A board holds its mean power to its limit, so a product's clock depends on all that runs around it.
 #include <algorithm>
 
+#include "costmodel/calibrated/calibrated.h"
 #include "costmodel/calibrated/kernel_model.h"
-#include "steptime/calibrated.h"
 
 namespace steptime {
 namespace calibrated {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "costmodel/calibrated/calibrated.h"
 #include "estimator/measure/timing_file.h"
 #include "estimator/report/text_layout.h"
-#include "steptime/calibrated.h"
 #include "steptime/pricing.h"
 #include "tracer/format/json_writer.h"
 

@@ -2,11 +2,11 @@
 #include <map>
 #include <numeric>
 
+#include "costmodel/tpu.h"
 #include "estimator/report/module_names.h"
 #include "estimator/report/result_parts.h"
 #include "estimator/timeline/launches.h"
 #include "steptime/ranks.h"
-#include "steptime/tpu.h"
 
 namespace steptime {
 namespace {

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
+#include "costmodel/calibrated/calibrated.h"
 #include "estimator/report/quantities.h"
 #include "estimator/report/text_layout.h"
-#include "steptime/calibrated.h"
 #include "steptime/pricing.h"
 #include "steptime/report.h"
 #include "tracer/format/json_writer.h"

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "costmodel/host_operators.h"
 #include "estimator/report/quantities.h"
 #include "estimator/report/result_parts.h"
-#include "steptime/host_operators.h"
 
 namespace steptime {
 namespace {

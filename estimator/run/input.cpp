@@ -5,11 +5,11 @@
 
 #include <iostream>
 
+#include "costmodel/tpu.h"
 #include "estimator/run/launch_lines.h"
 #include "steptime/files.h"
 #include "steptime/profile_pricing.h"
 #include "steptime/report.h"
-#include "steptime/tpu.h"
 
 namespace steptime {
 namespace fs = std::filesystem;

@@ -4,10 +4,10 @@
 
 #include <numeric>
 
+#include "costmodel/calibrated/calibrated.h"
+#include "costmodel/tpu.h"
 #include "estimator/timeline/launches.h"
-#include "steptime/calibrated.h"
 #include "steptime/ranks.h"
-#include "steptime/tpu.h"
 
 namespace steptime {
 namespace {
@@ -66,11 +66,11 @@ Pricing pricing_under_load(const Trace& trace, const Device& device, std::option
   const double load = known_load ? *known_load : sustained_load(device, trace, calls);
   const CalibratedModel model(device, load);
   Pricing pricing{.estimator = "calibrated",
-                  .host = calibrated_host(model.host_slowness()),
+                  .host = calibrated_host(host_slowness_of(device)),
                   .host_range = host_range_factors(),
                   .load = load};
   // A host that was timed still runs other operators than the one it was timed on.
-  if (device.calibration && model.host_slowness() != 1) pricing.host_range = {0.75, 1.35};
+  if (device.calibration && host_slowness_of(device) != 1) pricing.host_range = {0.75, 1.35};
   Shares shares{};
   std::array<double, 2> ranges{};
   double far = 0;

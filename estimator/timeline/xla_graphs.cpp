@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "steptime/tpu.h"
+#include "costmodel/tpu.h"
 
 namespace steptime {
 

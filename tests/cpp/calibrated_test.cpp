@@ -1,5 +1,5 @@
 // What must hold of the calibrated model whatever its coefficients are. tools/score says how accurate it is.
-#include "steptime/calibrated.h"
+#include "costmodel/calibrated/calibrated.h"
 
 #include <gtest/gtest.h>
 

@@ -7,10 +7,10 @@
 #include <map>
 #include <unordered_map>
 
+#include "costmodel/calibrated/calibrated.h"
 #include "costmodel/calibrated/kernel_time.h"
 #include "costmodel/links/collective_model.h"
 #include "estimator/measure/timing_file.h"
-#include "steptime/calibrated.h"
 #include "steptime/pricing.h"
 #include "steptime/profile_pricing.h"
 
@@ -171,7 +171,9 @@ class Collection {
 
 extern "C" {
 
-Collection* fitting_new() noexcept { return new Collection; }
+Collection* fitting_new() {
+  return attempt([] { return new Collection; });
+}
 void fitting_free(Collection* collection) noexcept { delete collection; }
 
 void fitting_add_trace(Collection* collection, const char* path, const char* gpu, double network_gbps, int context) {

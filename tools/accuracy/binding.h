@@ -1,9 +1,9 @@
 // What the fit calls. formulas.py reads this file, by the rules of python/binding/seam.h.
 #pragma once
 
+#include "costmodel/calibrated/calibrated.h"
 #include "costmodel/calibrated/kernel_time.h"
 #include "python/binding/c_call.h"
-#include "steptime/calibrated.h"
 
 namespace steptime::calibrated {
 
@@ -11,7 +11,7 @@ class Collection;
 using HostExponents = std::array<double, host_causes.size()>;
 
 extern "C" {
-Collection* fitting_new() noexcept;
+Collection* fitting_new();
 void fitting_free(Collection* collection) noexcept;
 
 void fitting_add_trace(Collection* collection, const char* path, const char* gpu, double network_gbps, int context);

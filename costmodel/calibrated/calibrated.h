@@ -3,14 +3,13 @@
 
 #include <array>
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "steptime/cost.h"
+#include "costmodel/calibrated/corrections.h"
 
 namespace steptime {
 
@@ -56,19 +55,16 @@ class CalibratedModel {
   // The device must outlive the model. Its calibration, if it has one, corrects the fitted rates.
   // With no `load`, each operator runs in a short burst.
   explicit CalibratedModel(const Device& device, double load = 0);
-  CalibratedModel(const CalibratedModel&) = delete;
-  CalibratedModel& operator=(const CalibratedModel&) = delete;
-  ~CalibratedModel();
 
   // Throws Unsupported.
   [[nodiscard]] CalibratedCost cost(const Operator& op, const Trace& trace) const;
 
-  // How much slower this device's host is than the typical one: 1 unless it was calibrated.
-  [[nodiscard]] double host_slowness() const;
-
  private:
-  class Implementation;
-  std::unique_ptr<const Implementation> implementation_;
+  [[nodiscard]] Evidence evidence_for(const calibrated::KernelModel& model) const;
+
+  calibrated::Chip chip_;
+  calibrated::Corrections corrections_;
+  double library_slowness_;
 };
 
 }  // namespace steptime
