@@ -1,12 +1,14 @@
 """Python's declarations of C++ functions come from a header."""
 
+import ast
 import ctypes
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import steptime
-from steptime import _core
+from steptime import _core, _tracer
 from steptime._seam import Header
 
 HEADER = """
@@ -59,3 +61,18 @@ def test_an_exception_in_cpp_is_raised_by_that_call_alone():
     with pytest.raises(steptime.InputError, match="no-such-gpu"):
         _core.find_gpu("no-such-gpu", 1)
     assert _core.gpus_per_node(16, 0) == 8
+
+
+def test_every_call_in_the_package_matches_its_declaration():
+    """mypy cannot see these functions, and ctypes accepts surplus arguments."""
+    modules = {"_core": _core, "_tracer": _tracer}
+    calls_checked = 0
+    for path in Path(steptime.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case ast.Call(func=ast.Attribute(ast.Name(module), name), args=arguments) if module in modules:
+                    declared = getattr(getattr(modules[module], name), "argtypes", None)
+                    if isinstance(declared, list) and not any(isinstance(each, ast.Starred) for each in arguments):
+                        assert len(arguments) == len(declared), f"{path}:{node.lineno}"
+                        calls_checked += 1
+    assert calls_checked > 50
