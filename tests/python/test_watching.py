@@ -62,6 +62,11 @@ for i in range(40): train(8 if i < 10 else 64); print("loss", i); subprocess.run
     assert "loss 2" in done.stderr and "loss 9" not in done.stderr
 
 
+def test_large_copies_to_the_host_shorten_the_watch(script):
+    body = "weights = torch.empty(50_000_000, dtype=torch.uint8, device='cuda')\nwhile True: train(8); weights.cpu()"
+    assert 40 <= estimate_file(script(SETUP + body))["steps_watched"] <= 45  # each copy counts as 1,000 launches
+
+
 def test_a_slow_machine_watches_as_many_steps(script):
     """Each reading of Python's clocks is a minute after the last."""
     body = """

@@ -15,6 +15,7 @@ constexpr Effort effort_of_sample = 5;        // that a data set or a collate fu
 constexpr std::int64_t loaded_elements_per_effort = 1'000;
 constexpr std::int64_t computed_elements_per_effort = 50'000;  // of the inputs, where real values are computed
 constexpr std::int64_t uploaded_bytes_per_effort = 200'000;    // the script had to make them on the host
+constexpr std::int64_t downloaded_bytes_per_effort = 50'000;   // to pageable memory, which is then saved or used
 
 // The fixed rate for what is given in seconds: --look-ahead, and a script's sleep.
 constexpr Effort effort_per_second = 50'000;

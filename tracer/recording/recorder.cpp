@@ -74,14 +74,13 @@ std::int64_t Recorder::allocate(std::int64_t bytes, int stream) {
   return log.allocate(bytes, stream, modules.empty() ? Role::other : Role::activation);
 }
 
-void Recorder::note_upload(const std::string& location, std::int64_t bytes) {
+void Recorder::note_upload(const std::string& location) {
   if (compiling_) return;
   log.set_site(log.position() - 1, {.kind = LaunchSite::Kind::upload, .location = location});
-  watch.count(bytes / uploaded_bytes_per_effort);
 }
 
-void Recorder::note_computed_values(std::int64_t elements) {
-  if (!compiling_) watch.count(elements / computed_elements_per_effort);
+void Recorder::count_effort(Effort effort) {
+  if (!compiling_) watch.count(effort);
 }
 
 void Recorder::mark_token(int token) {

@@ -47,9 +47,9 @@ class Recorder : public Recording {
   void sync(const SyncSite& site, const CallContext& context, int stream, int event);
   [[nodiscard]] std::int64_t allocate(std::int64_t bytes, int stream);
   // Says that the last launch was a copy to the GPU, from this line.
-  void note_upload(const std::string& location, std::int64_t bytes);
-  // Says that the values of a call were computed on the host, from this many elements.
-  void note_computed_values(std::int64_t elements);
+  void note_upload(const std::string& location);
+  // For work that slows the run but is no launch.
+  void count_effort(Effort effort);
   void mark_token(int token);
 
   void begin_top_level_call(int module, ModelInput input = {});

@@ -98,16 +98,20 @@ Values copy(const Call& call) {
   const bool on_gpus = self.is_cuda() && source.is_cuda();
   on_gpus&& self.device() != source.device() ? record_peer_copy(self, source)
                                              : record_launch(call, Signature(call), results);
+  const auto bytes = static_cast<std::int64_t>(source.nbytes());
   if (on_gpus) {
     update_values(call, results);
   } else if (self.is_cuda()) {
     const std::string location = source_location();
-    SessionLock()->recorder.note_upload(location, static_cast<std::int64_t>(source.nbytes()));
+    SessionLock()->recorder.note_upload(location);
+    SessionLock()->recorder.count_effort(bytes / uploaded_bytes_per_effort);
     store_values(self, source, nullptr);
     if (!non_blocking) record_sync("copy to the GPU");
   } else {
     read_values(source, self);
-    if (!non_blocking || !is_pinned_address(self.storage().data())) record_sync("copy to the host");
+    const bool pinned = is_pinned_address(self.storage().data());
+    if (!pinned) SessionLock()->recorder.count_effort(bytes / downloaded_bytes_per_effort);
+    if (!non_blocking || !pinned) record_sync("copy to the host");
   }
   return results;
 }

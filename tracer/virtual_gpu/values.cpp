@@ -88,7 +88,7 @@ bool compute_on_host(const Call& call, const Values& results, const char* guess)
   if (!call.is(Trait::aten) || !call.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) return false;
   std::int64_t elements = 0;
   for_each_tensor(call.arguments, [&](const at::Tensor& tensor) { elements += tensor.numel(); });
-  SessionLock()->recorder.note_computed_values(elements);
+  SessionLock()->recorder.count_effort(elements / computed_elements_per_effort);
   try {
     Values arguments;
     Values computed;
