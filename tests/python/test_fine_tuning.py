@@ -2,12 +2,14 @@
 
 import json
 import resource
+from pathlib import Path
 
 import pytest
 import steptime
 import torch
+from safetensors.torch import save
 from steptime._named_models import build_step, parse_options
-from support import calls_of, messages, result_of, training_step
+from support import ROOT, calls_of, command, messages, result_of, training_step
 
 transformers = pytest.importorskip("transformers")
 load = transformers.AutoModelForCausalLM.from_pretrained
@@ -85,6 +87,45 @@ def test_qlora_by_name_unpacks_each_weight_for_each_product(gpu, folder):
         parse_options(["hf:" + folder(), "--quantize=int8"])
 
 
+VERSION_4 = ROOT / "build" / "transformers-4"
+
+
+@pytest.mark.skipif(not VERSION_4.exists(), reason="tools/test installs transformers 4")
+def test_transformers_4_quantises_and_adapts_as_version_5_does(folder, script):
+    lora = {"peft_type": "LORA", "r": 8, "target_modules": "all-linear", "base_model_name_or_path": folder()}
+    path = script(f"""
+        import peft, transformers
+        assert transformers.__version__.startswith("4.")
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        adapted = load({folder("adapter_config.json", lora, within="adapter")!r})
+        assert adapted.dtype == torch.float32, "its default, whatever the config says"
+        assert adapted.num_parameters() == {BLOCK_WEIGHTS + OTHER_WEIGHTS + 8 * LORA_WEIGHTS}
+        nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+        model = load({folder()!r}, torch_dtype="auto", quantization_config=nf4, attn_implementation="flash_attention_2")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
+        optimizer = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
+        ids = torch.ones(2, 1024, dtype=torch.long, device="cuda")
+        for _ in range(8):
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+    """)
+    done = command(
+        "estimate", path, "--gpu", "h100", "--json", "-", env={"PYTHONPATH": str(VERSION_4), "HF_HUB_OFFLINE": "1"}
+    )
+    assert done.returncode == 0, done.stderr
+    (result,) = json.loads(done.stdout)["results"]
+    assert calls_of(result)["bitsandbytes::dequantize_4bit"] == 2 * 14 - 3
+    assert calls_of(result)["_flash_attention_forward"] == 2
+    weights = (1 / 2 + 4 / 64) * BLOCK_WEIGHTS + 2 * OTHER_WEIGHTS + 4 * 8 * LORA_WEIGHTS
+    assert held(result, "parameters") == pytest.approx(weights, rel=0.01)
+
+
+def test_an_older_transformers_is_refused_by_name(folder, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "4.46.3")
+    with steptime.VirtualGpu("h100"), pytest.raises(steptime.InputError, match=r"4\.57 or later .* not 4\.46\.3"):
+        load(folder())
+
+
 def test_a_quantised_config_by_name_is_a_warning(gpu, folder):
     step = build_step(
         "hf:" + folder(quantization_config={"quant_method": "awq"}), parse_options(["hf:", "--size=8", "--mode=infer"])
@@ -141,9 +182,8 @@ def test_an_adapters_folder_needs_no_weights(gpu, folder):
 def test_dtypes_are_the_checkpoints(gpu, folder):
     path = folder(dtype=None)
     assert "precision" in warnings_of(inference(gpu, load(path).cuda()))
-    header = json.dumps({"lm_head.weight": {"dtype": "F16"}}).encode()
-    with open(f"{path}/model-00001-of-00002.safetensors", "wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+    weights = save({"lm_head.weight": torch.zeros(1, dtype=torch.float16)})
+    Path(path, "model-00001-of-00002.safetensors").write_bytes(weights)
     assert load(path).dtype == torch.float16
 
     vision = {"model_type": "clip_vision_model", "num_hidden_layers": 1}

@@ -62,7 +62,7 @@ def _refuse_name(module: str, name: str) -> NoReturn:
 
 class _Offer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(
-        self, patches: Patches, package: str, build: Callable[[], Contents], is_needed: Callable[[], bool]
+        self, patches: Patches, package: str, build: Callable[[Patches], Contents], is_needed: Callable[[], bool]
     ) -> None:
         self._patches, self._package, self._build, self._is_needed = patches, package, build, is_needed
 
@@ -81,7 +81,7 @@ class _Offer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         refuse(name, _NoSuchModule)
 
     def exec_module(self, root: ModuleType) -> None:
-        for name, contents in self._build().items():
+        for name, contents in self._build(self._patches).items():
             module = root
             if name != self._package:
                 # As packages, so that `from module import unknown` comes back to find_spec.
@@ -93,7 +93,7 @@ class _Offer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def offer(
-    patches: Patches, package: str, build: Callable[[], Contents], is_needed: Callable[[], bool] = lambda: True
+    patches: Patches, package: str, build: Callable[[Patches], Contents], is_needed: Callable[[], bool] = lambda: True
 ) -> None:
     finder = _Offer(patches, package, build, is_needed)
     sys.meta_path.insert(0, finder)

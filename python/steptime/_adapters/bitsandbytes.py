@@ -13,8 +13,6 @@ import torch
 from .. import _tracer
 from .._core import InputError
 from .._described_kernels import launch_product, launch_sweep
-from .._hooks import StepHooks
-from .._imports import when_imported
 from .._patches import Patches
 from .._source import location
 
@@ -127,5 +125,4 @@ def _replace_library(patches: Patches, package: ModuleType) -> None:
     patches.set(package.functional, "name2qmap", {})  # its tensors do not outlive the virtual GPU
 
 
-def adapt(patches: Patches, _: StepHooks) -> None:
-    when_imported(patches, "bitsandbytes", functools.partial(_replace_library, patches))
+PATCHES = {"bitsandbytes": _replace_library}

@@ -1,7 +1,6 @@
 """DeepSpeed's own Python runs. The operators that it would compile are stood in for, or refused."""
 
 import copy
-import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
@@ -12,20 +11,14 @@ import torch
 from .. import _tracer
 from .._core import InputError
 from .._distributed import World, torchrun_variables
-from .._hooks import StepHooks
-from .._imports import when_imported
 from .._patches import Patches
 from .._source import location
-
-Tensors = list[torch.Tensor]
-# The settings of an update do not change its work.
-_ADAM = {"lr": 0.0, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8, "amsgrad": False, "maximize": False}
+from .apex.optimizers import Tensors, launch_adam
 
 
 def _update(step: torch.Tensor, weights: Tensors, gradients: Tensors, means: Tensors, squares: Tensors) -> None:
     _tracer.assume("estimator", "DeepSpeed's Adam is priced as PyTorch's fused one, which moves the same bytes.")
-    with torch.no_grad():
-        torch._fused_adamw_(weights, gradients, means, squares, [], [step] * len(weights), **_ADAM)  # type: ignore[call-overload]
+    launch_adam(step, weights, gradients, means, squares)
 
 
 def _fused_adam() -> SimpleNamespace:
@@ -67,10 +60,6 @@ def _load(builder: Any, *_: Any, **__: Any) -> SimpleNamespace:
 
 def _patch_builder(patches: Patches, builder: ModuleType) -> None:
     patches.set(builder.OpBuilder, "load", _load)
-    if torch.version.cuda is not None:  # older releases ask nvcc as they are imported
-        patches.set(
-            builder, "installed_cuda_version", lambda *_: tuple(map(int, str(torch.version.cuda).split(".")[:2]))
-        )
 
 
 def _start_engine(start: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
@@ -108,12 +97,10 @@ def _use_cuda(patches: Patches, accelerators: ModuleType) -> None:
         patches.set(accelerators, "ds_accelerator", cuda.CUDA_Accelerator())
 
 
-def adapt(patches: Patches, _: StepHooks) -> None:
-    for module, patch in {
-        "accelerator.real_accelerator": _use_cuda,
-        "ops.op_builder.builder": _patch_builder,
-        "runtime.engine": _patch_engine,
-        "comm.comm": _patch_start,
-        "utils.groups": _forget_groups_afterwards,
-    }.items():
-        when_imported(patches, f"deepspeed.{module}", functools.partial(patch, patches))
+PATCHES = {
+    "deepspeed.accelerator.real_accelerator": _use_cuda,
+    "deepspeed.ops.op_builder.builder": _patch_builder,
+    "deepspeed.runtime.engine": _patch_engine,
+    "deepspeed.comm.comm": _patch_start,
+    "deepspeed.utils.groups": _forget_groups_afterwards,
+}

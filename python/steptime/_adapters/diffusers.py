@@ -1,6 +1,5 @@
 """diffusers' own from_pretrained runs, with made-up weights in place of the checkpoint's."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from types import ModuleType
@@ -8,8 +7,6 @@ from typing import Any
 
 import torch
 
-from .._hooks import StepHooks
-from .._imports import when_imported
 from .._patches import Patches
 from .weights import made_up, note_no_weights, on_one_device
 
@@ -63,6 +60,4 @@ def _patch_pipelines(patches: Patches, pipelines: ModuleType) -> None:
     patches.wrap(pipelines, "snapshot_download", _download_no_weights)
 
 
-def adapt(patches: Patches, _: StepHooks) -> None:
-    when_imported(patches, "diffusers.models.modeling_utils", functools.partial(_patch_models, patches))
-    when_imported(patches, "diffusers.pipelines.pipeline_utils", functools.partial(_patch_pipelines, patches))
+PATCHES = {"diffusers.models.modeling_utils": _patch_models, "diffusers.pipelines.pipeline_utils": _patch_pipelines}

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 
 from .. import _tracer
-from .._hooks import StepHooks
-from .._imports import when_imported
 from .._patches import Patches
 from . import flash_functions
+from .transformers.loading import is_supported
 
 VERSION = "2.8.3"  # whose interface the stand-in has
 HOPPER = 9
@@ -63,8 +62,8 @@ class _StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             )
 
 
-def _patch_installed(patches: Patches, version: int, module: ModuleType) -> None:
-    for name, function in _functions(version).items():
+def _patch_installed(patches: Patches, module: ModuleType) -> None:
+    for name, function in _functions(3 if module.__name__ == THIRD else 2).items():
         patches.set(module, name, function)
 
 
@@ -75,9 +74,6 @@ def _version_in(implementation: str) -> int:
 
 
 def _patch_loading(patches: Patches, utilities: ModuleType) -> None:
-    if not hasattr(utilities, "_lazy_imports"):
-        return
-
     def load(implementation: str | None, *_: Any, **__: Any) -> tuple[Any, ...]:
         functions = _functions(_version_in(implementation or ""))
         with_cache = [functions["flash_attn_with_kvcache"]] if hasattr(utilities, "_flash_with_kvcache_fn") else []
@@ -90,24 +86,25 @@ def _patch_loading(patches: Patches, utilities: ModuleType) -> None:
 
 def _patch_choice(patches: Patches, modeling: ModuleType) -> None:
     """Neither the package nor a kernel from the Hub is looked for."""
-    choose = getattr(modeling.PreTrainedModel, "_check_and_adjust_attn_implementation", None)
-    if choose is None or sys.modules["transformers"].__version__.startswith("4."):
-        return
 
-    def choose_flash(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
+    def choose_flash(choose: Any, model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
         if "flash" in (attn_implementation or "") and model._supports_flash_attn:
             _tracer.assume("attention", "PyTorch's own build of flash attention stands in for the one asked for.")
             return f"flash_attention_{_version_in(attn_implementation or '')}"
         return choose(model, attn_implementation, *args, **kwargs)
 
-    patches.set(modeling.PreTrainedModel, "_check_and_adjust_attn_implementation", choose_flash)
+    if is_supported():
+        patches.wrap(modeling.PreTrainedModel, "_check_and_adjust_attn_implementation", choose_flash)
 
 
-def adapt(patches: Patches, _: StepHooks) -> None:
+def offer_stand_ins(patches: Patches) -> None:
     stand_ins = _StandIns(patches)
     sys.meta_path.append(stand_ins)
     patches.callback(sys.meta_path.remove, stand_ins)
-    for name, version in (INTERFACE, 2), (PACKAGE, 2), (THIRD, 3):
-        when_imported(patches, name, functools.partial(_patch_installed, patches, version))
-    when_imported(patches, "transformers.modeling_flash_attention_utils", functools.partial(_patch_loading, patches))
-    when_imported(patches, "transformers.modeling_utils", functools.partial(_patch_choice, patches))
+
+
+PATCHES: dict[str, Callable[[Patches, ModuleType], None]] = {
+    **dict.fromkeys((INTERFACE, PACKAGE, THIRD), _patch_installed),
+    "transformers.modeling_flash_attention_utils": _patch_loading,
+    "transformers.modeling_utils": _patch_choice,
+}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -67,11 +67,11 @@ class PackedLinear(torch.nn.Linear):
         return result if self.bias is None else result + self.bias.to(result.dtype)
 
 
-def pack_linear_layers(model: torch.nn.Module, settings: Mapping[str, Any], kept: Iterable[str]) -> None:
-    """Replaces the linear layers of the numbered blocks of a model on `meta`, but for those that `kept` names."""
+def pack_linear_layers(model: torch.nn.Module, settings: Mapping[str, Any]) -> None:
+    """Replaces the linear layers in the numbered blocks of a model on `meta`, unless the settings leave them out."""
     method, bits = settings["quant_method"], settings.get("bits", settings.get("w_bit", 4))
     group_size = settings.get("group_size", settings.get("q_group_size", 128))
-    kept = [*kept, *(settings.get("modules_to_not_convert") or ())]
+    kept = settings.get("modules_to_not_convert") or ()
     chosen = [name for names in settings.get("modules_in_block_to_quantize") or () for name in names]
     for name, layer in list(model.named_modules()):
         is_transposed = type(layer).__name__ == "Conv1D"

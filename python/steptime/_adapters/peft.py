@@ -1,6 +1,5 @@
 """Adapters are set up without factorising made-up weights on the host, and a saved one needs only its config."""
 
-import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -9,10 +8,8 @@ from typing import Any
 import torch
 
 from .. import _tracer
-from .._hooks import StepHooks
-from .._imports import when_imported
 from .._patches import Patches
-from .weights import note_no_weights
+from .weights import load_no_weights
 
 
 def _without_host_arithmetic(set_up: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -40,20 +37,17 @@ def _leading_mask(base_layer: Any, r: int, *_: Any, **__: Any) -> torch.Tensor:
 
 
 def _patch_loading(patches: Patches, models: ModuleType) -> None:
-    def load_nothing(model_id: Any, *_: Any, **__: Any) -> dict[str, torch.Tensor]:
-        note_no_weights(model_id)
-        return {}
-
     def set_weights(set_them: Callable[..., Any], model: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
         return (
             set_them(model, weights, *args, **kwargs) if weights else torch.nn.modules.module._IncompatibleKeys([], [])
         )
 
-    patches.set(models, "load_peft_weights", load_nothing)
+    patches.set(models, "load_peft_weights", load_no_weights)
     patches.wrap(models, "set_peft_model_state_dict", set_weights)
 
 
-def adapt(patches: Patches, _: StepHooks) -> None:
-    when_imported(patches, "peft.tuners.tuners_utils", functools.partial(_patch_tuners, patches))
-    when_imported(patches, "peft.tuners.shira.config", lambda shira: patches.set(shira, "random_mask", _leading_mask))
-    when_imported(patches, "peft.peft_model", functools.partial(_patch_loading, patches))
+PATCHES: dict[str, Callable[[Patches, ModuleType], None]] = {
+    "peft.tuners.tuners_utils": _patch_tuners,
+    "peft.tuners.shira.config": lambda patches, shira: patches.set(shira, "random_mask", _leading_mask),
+    "peft.peft_model": _patch_loading,
+}

@@ -11,10 +11,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .. import _tracer
-from .._hooks import StepHooks
 from .._patches import Patches
 from .._source import location
-from .absent import Contents, offer, refuse
+from .absent import Contents, refuse
 from .weights import warn_of_ignored_option
 
 VERSION = "2.8.0"  # whose interface the stand-in has
@@ -140,7 +139,7 @@ def _autocast(device: Any = None, enabled: bool = True, dtype: torch.dtype | Non
     return torch.autocast("cuda", dtype or torch.bfloat16, enabled, **options)
 
 
-def _contents(patches: Patches) -> Contents:
+def contents(patches: Patches) -> Contents:
     _tracer.assume("library", f"A stand-in took the place of PyTorch/XLA {VERSION}, with one device.", location())
     for name in "XLA_USE_BF16", "XLA_DOWNCAST_BF16":
         if os.environ.get(name, "0") != "0":
@@ -209,7 +208,3 @@ def _autocast_for_xla(
     if device_type == "xla":
         device_type, dtype = "cuda", dtype or torch.bfloat16
     create(self, device_type, dtype, *args, **kwargs)
-
-
-def adapt(patches: Patches, _: StepHooks) -> None:
-    offer(patches, "torch_xla", functools.partial(_contents, patches))

@@ -13,6 +13,11 @@ def note_no_weights(name: object) -> None:
     _tracer.assume("weights", f"The weights of {name} were not loaded: random ones stand in.", location())
 
 
+def load_no_weights(name: object, *_: Any, **__: Any) -> dict[str, torch.Tensor]:
+    note_no_weights(name)
+    return {}
+
+
 def warn_of_ignored_option(option: str, consequence: str) -> None:
     _tracer.assume("option", f"{option} is ignored: {consequence}.", location(), warning=True)
 

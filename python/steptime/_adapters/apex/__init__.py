@@ -1,14 +1,12 @@
 """A stand-in for NVIDIA's apex, as it was while it had amp, and as built with its CUDA extensions."""
 
-import functools
 from importlib.machinery import PathFinder
 from typing import Any, NoReturn
 
 from ... import _tracer
-from ..._hooks import StepHooks
 from ..._patches import Patches
 from ..._source import location
-from ..absent import Contents, offer, refuse
+from ..absent import Contents, refuse
 from . import normalization, optimizers, parallel
 from .amp import Amp
 
@@ -22,7 +20,7 @@ class _Applier:
         refuse("apex.multi_tensor_apply.multi_tensor_applier")
 
 
-def _is_needed() -> bool:
+def is_needed() -> bool:
     """Only a build in pure Python can run here. PyPI's package of this name is something else."""
     spec = PathFinder.find_spec("apex")
     folders = list(spec.submodule_search_locations or []) if spec else []
@@ -34,7 +32,7 @@ def _named(*things: Any) -> dict[str, Any]:
     return {thing.__name__: thing for thing in things}
 
 
-def _contents(patches: Patches) -> Contents:
+def contents(patches: Patches) -> Contents:
     message = "A stand-in took the place of apex. Its kernels are priced as PyTorch's that move the same bytes."
     _tracer.assume("library", message, location())
     amp, norms = Amp(patches), _named(*normalization.INTERFACE)
@@ -52,7 +50,3 @@ def _contents(patches: Patches) -> Contents:
         "apex.parallel": _named(*parallel.INTERFACE),
         "apex.parallel.distributed": _named(parallel.DistributedDataParallel),
     }
-
-
-def adapt(patches: Patches, _: StepHooks) -> None:
-    offer(patches, "apex", functools.partial(_contents, patches), _is_needed)

@@ -14,6 +14,11 @@ _ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, **_SHARED}
 _SGD = {"dampening": 0.0, "nesterov": False, "is_first_step": False, **_SHARED}
 
 
+@torch.no_grad()
+def launch_adam(count: torch.Tensor, weights: Tensors, gradients: Tensors, means: Tensors, squares: Tensors) -> None:
+    torch._fused_adamw_(weights, gradients, means, squares, [], [count] * len(weights), **_ADAM)  # type: ignore[call-overload]
+
+
 class _Fused(torch.optim.Optimizer):
     """Updates each group's parameters of one type together."""
 
@@ -51,7 +56,7 @@ class _Fused(torch.optim.Optimizer):
 
     def _adam(self, weights: Tensors, gradients: Tensors, dtype: torch.dtype | None = None) -> None:
         means, squares = self._state("exp_avg", weights, dtype), self._state("exp_avg_sq", weights, dtype)
-        torch._fused_adamw_(weights, gradients, means, squares, [], [self._count] * len(weights), **_ADAM)  # type: ignore[call-overload]
+        launch_adam(self._count, weights, gradients, means, squares)
 
 
 class FusedAdam(_Fused):

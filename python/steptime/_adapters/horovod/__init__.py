@@ -8,10 +8,9 @@ from typing import Any
 
 from ... import _tracer
 from ..._core import InputError
-from ..._hooks import StepHooks
 from ..._patches import Patches
 from ..._source import location
-from ..absent import Contents, offer
+from ..absent import Contents
 from .operations import Compression, Operations, Reduction
 from .optimizer import distribute
 
@@ -35,7 +34,7 @@ def _run(
     return [func(*args, **(kwargs or {}))] * gpus
 
 
-def _contents() -> Contents:
+def contents(_: Patches) -> Contents:
     _tracer.assume("library", f"A stand-in took the place of Horovod {VERSION}, as built with NCCL.", location())
     operations = Operations()
     interface: dict[str, Any] = {name: getattr(operations, name) for name in vars(Operations) if name[0] != "_"}
@@ -48,7 +47,3 @@ def _contents() -> Contents:
         "horovod.torch.mpi_ops": interface,
         "horovod.torch.compression": {"Compression": Compression},
     }
-
-
-def adapt(patches: Patches, _: StepHooks) -> None:
-    offer(patches, "horovod", _contents)

@@ -17,7 +17,7 @@ def _adjust_if_possible(adjust: Callable[..., None], *args: Any, **kwargs: Any) 
         adjust(*args, **kwargs)
 
 
-def patch_generation(patches: Patches, hooks: StepHooks, generation: ModuleType) -> None:
+def patch(patches: Patches, hooks: StepHooks, generation: ModuleType) -> None:
     generate = generation.GenerationMixin.generate
     check_for_stop = generation.StoppingCriteriaList.__call__
     check_for_end = generation.EosTokenCriteria.__call__

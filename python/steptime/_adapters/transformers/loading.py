@@ -1,36 +1,41 @@
 """transformers' own from_pretrained runs, with made-up weights in place of the checkpoint's. So it shards, quantises,
 casts and adds adapters as it really would."""
 
-import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.torch_version import TorchVersion
 
 from ... import _tracer
+from ..._compile.block_masks import unrecorded
+from ..._core import InputError
+from ..._imports import when_imported
 from ..._patches import Patches
 from ..._source import location
 from ..packed_linear import PACKED_METHODS, pack_linear_layers
-from ..weights import made_up, note_no_weights, on_one_device, warn_of_ignored_option, warn_of_ignored_quantisation
+from ..weights import (
+    load_no_weights,
+    made_up,
+    note_no_weights,
+    on_one_device,
+    warn_of_ignored_option,
+    warn_of_ignored_quantisation,
+)
 from .options import HUB_OPTIONS, available_attention, checkpoint_dtype
 
+OLDEST_RELEASE = "4.57"  # the last of version 4
 _NO_FILE = "made-up weights"
 _QUANTISED_ON_LOADING = ("bitsandbytes", "torchao")  # their libraries run on the virtual GPU
 _PACKING = "_steptime_packing"  # a config's attribute, between the choice of a quantiser and the loading
 
 
-def can_load_made_up_weights(modeling: ModuleType) -> bool:
-    needed = (
-        "LoadStateDictConfig",
-        "_get_resolved_checkpoint_files",
-        "_get_dtype",
-        "get_hf_quantizer",
-        "_get_device_map",
-    )
-    return all(hasattr(modeling, name) for name in needed)
+def is_supported() -> bool:
+    return bool(TorchVersion(sys.modules["transformers"].__version__) >= OLDEST_RELEASE)
 
 
 def quantisation_of(config: Any, asked: Any = None) -> dict[str, Any]:
@@ -59,6 +64,8 @@ def _from_pretrained(
     with Patches() as patches:
         patches.callback(_hub_options.pop)
         patches.set_environment("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the tracer follows one thread
+        # Version 4 has peft read an adapter's weights.
+        when_imported(patches, "peft", lambda peft: patches.set(peft, "load_peft_weights", load_no_weights))
         loaded = load(kind, name, *args, **options, **_without_hub_kernels(kind))
     if any(asks_for_kernels):
         warn_of_ignored_option("use_kernels", "the model's own layers are priced, and the Hub's kernels are faster")
@@ -85,14 +92,12 @@ def _note_default_kernels(model: torch.nn.Module) -> None:
         _tracer.assume("weights", message, location())
 
 
-def _choose_quantiser(
-    choose: Callable[..., Any], config: Any, asked: Any, device_map: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _choose_quantiser(choose: Callable[..., Any], config: Any, asked: Any, *args: Any, **kwargs: Any) -> Any:
     config._attn_implementation = available_attention(config._attn_implementation)
     settings = quantisation_of(config, asked)
     method = settings.get("quant_method")
     if method is None or method in _QUANTISED_ON_LOADING:
-        quantiser, *rest = choose(config, asked, device_map, *args, **kwargs)
+        quantiser, *rest = choose(config, asked, *args, **kwargs)
         if quantiser is not None:
             quantiser.pre_quantized = False  # made-up weights are plain
         return quantiser, *rest
@@ -102,7 +107,7 @@ def _choose_quantiser(
         setattr(config, _PACKING, settings)
     else:
         warn_of_ignored_quantisation(method)
-    return None, config, device_map
+    return choose(config, None, *args, **kwargs)
 
 
 def _place_on_gpus(place: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -114,32 +119,26 @@ def _place_on_gpus(place: Callable[..., dict[str, Any]], *args: Any, **kwargs: A
     return places | dict.fromkeys(offloaded, torch.cuda.device_count() - 1)
 
 
-def _choose_dtype(choose: Callable[..., Any], dtype: Any, files: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
-    if dtype == "auto" and files == [_NO_FILE] and _hub_options[-1]["name"] is not None:
-        dtype = checkpoint_dtype(config, _hub_options[-1]["name"], _hub_options[-1])
-    return choose(dtype, files, config, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _unwatched() -> Iterator[None]:
-    _tracer.set_compiling(True)
-    try:
-        yield
-    finally:
-        _tracer.set_compiling(False)
+def _choose_dtype(choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(choose).bind(*args, **kwargs)
+    given, hub = call.arguments, _hub_options[-1]
+    if given["dtype"] == "auto" and hub["name"] is not None:
+        given["dtype"] = checkpoint_dtype(given["config"], hub["name"], hub)
+    return choose(*call.args, **call.kwargs)
 
 
 def _init_contexts(contexts_of: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
     """A constructor that computes on `meta` would make the tracer take that device for the GPU."""
     contexts = contexts_of(*args, **kwargs)
-    return [_unwatched(), *contexts] if any(isinstance(context, torch.device) for context in contexts) else contexts
+    return [unrecorded(), *contexts] if any(isinstance(context, torch.device) for context in contexts) else contexts
 
 
 def _made_up_weights(model: Any, names: list[str] | None, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
     """Buffers are left to the model to initialise, as their values may decide what it does. So are tied weights."""
-    wanted = set(model.state_dict() if names is None else names) - set(model.all_tied_weights_keys)
+    tied = getattr(model, "all_tied_weights_keys", None)  # version 4 has tied them already
+    wanted = set(model.state_dict() if names is None else names) - set(tied or ())
     weights = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
+    for name, parameter in model.named_parameters(remove_duplicate=tied is None):
         if name in wanted:
             owner = model.get_submodule(name.rpartition(".")[0])
             shape = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 has already split it
@@ -152,16 +151,20 @@ def _made_up_weights(model: Any, names: list[str] | None, dtype: torch.dtype | N
 def _load_weights(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(load).bind(*args, **kwargs)
     given = call.arguments
-    model, settings = given["model"], given["load_config"]
+    model = given["model"]
     if given["state_dict"] is not None:
         return load(*args, **kwargs)
     if packing := vars(model.config).pop(_PACKING, None):
-        from transformers.quantizers.base import get_keys_to_not_convert
-
-        pack_linear_layers(model, packing, get_keys_to_not_convert(model))
+        pack_linear_layers(model, packing)
         model.config.quantization_config, model.quantization_method = packing, packing["quant_method"]
-    given["state_dict"] = _made_up_weights(model, given.get("expected_keys"), settings.dtype)
-    given["load_config"] = dataclasses.replace(settings, weight_mapping=[])  # they have the model's own names
+    # The made-up weights have the model's own names, so none is to be renamed.
+    if settings := given.get("load_config"):
+        given["state_dict"] = _made_up_weights(model, given.get("expected_keys"), settings.dtype)
+        given["load_config"] = dataclasses.replace(settings, weight_mapping=[])
+    else:  # version 4, which builds its buffers with their values
+        buffers = {name: value for name, value in model.state_dict().items() if not value.is_meta}
+        given["state_dict"] = buffers | _made_up_weights(model, None, given["dtype"])
+        given["key_mapping"] = None
     return load(*call.args, **call.kwargs)
 
 
@@ -171,7 +174,14 @@ def _finish_loading(finish: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return details
 
 
-def load_made_up_weights(patches: Patches, modeling: ModuleType) -> None:
+def _refuse_release(*_: Any, **__: Any) -> NoReturn:
+    release = sys.modules["transformers"].__version__
+    raise InputError(f"steptime needs transformers {OLDEST_RELEASE} or later for from_pretrained, not {release}")
+
+
+def _load_made_up_weights(patches: Patches, modeling: ModuleType) -> None:
+    if not is_supported():
+        return patches.set(modeling.PreTrainedModel, "from_pretrained", _refuse_release)
     patches.set(modeling, "_get_resolved_checkpoint_files", lambda *_, **__: ([_NO_FILE], None))
     patches.set(modeling, "log_state_dict_report", lambda *_, **__: None)
     patches.wrap(modeling, "get_hf_quantizer", _choose_quantiser)
@@ -181,4 +191,8 @@ def load_made_up_weights(patches: Patches, modeling: ModuleType) -> None:
     patches.wrap(model, "from_pretrained", _from_pretrained)
     patches.wrap(model, "get_init_context", _init_contexts)
     patches.wrap(model, "_load_pretrained_model", _load_weights)
-    patches.wrap(model, "_finalize_model_loading", _finish_loading)
+    if hasattr(model, "_finalize_model_loading"):  # version 4 has none
+        patches.wrap(model, "_finalize_model_loading", _finish_loading)
+
+
+PATCHES = {"transformers.modeling_utils": _load_made_up_weights}

@@ -1,4 +1,4 @@
-"""Pretrained weights are not downloaded."""
+"""The pretrained weights of torchvision and timm are not downloaded."""
 
 import functools
 from types import ModuleType
@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from .._hooks import StepHooks
-from .._imports import when_imported
 from .._patches import Patches
 from .weights import note_no_weights
 
@@ -16,7 +14,7 @@ class _NoWeights(dict[str, Any]):
     """Stands in for a downloaded state dict."""
 
 
-def _skip_weights(patches: Patches, api: ModuleType) -> None:
+def _skip_torchvisions_weights(patches: Patches, api: ModuleType) -> None:
     load = torch.nn.Module.load_state_dict
 
     def get_state_dict(weights: Any, *_: Any, **__: Any) -> _NoWeights:
@@ -33,5 +31,8 @@ def _skip_weights(patches: Patches, api: ModuleType) -> None:
     patches.set(torch.nn.Module, "load_state_dict", load_state_dict)
 
 
-def adapt(patches: Patches, _: StepHooks) -> None:
-    when_imported(patches, "torchvision.models._api", functools.partial(_skip_weights, patches))
+def _skip_timms_weights(patches: Patches, builder: ModuleType) -> None:
+    patches.set(builder, "load_pretrained", lambda model, *_, **__: note_no_weights(type(model).__name__))
+
+
+PATCHES = {"torchvision.models._api": _skip_torchvisions_weights, "timm.models._builder": _skip_timms_weights}
