@@ -101,9 +101,10 @@ TimingFile read_timing_file(const fs::path& path) {
   const JsonNode root(header, origin);
   TimingFile file{.setup = read_setup(root), .device = device_from_json(root["device"].raw().dump(), origin)};
   for (int number = 2; std::getline(lines, line); ++number) {
+    const std::string place = fmt::format("{}, line {}", origin, number);
+    check_json_size(line, place);
     const nlohmann::json record = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (record.is_discarded()) continue;
-    const std::string place = fmt::format("{}, line {}", origin, number);
     const JsonNode node(record, place);
     Timing timing = read_timing(node);
     const auto call = node.find("call");  // version 1 has only its key

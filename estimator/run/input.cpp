@@ -22,7 +22,7 @@ bool looks_like_script(const std::string& path) {
   if (is_profile(path)) return false;
   const std::string text = read_text(path);
   refuse_shell_script(path, text);
-  const std::size_t first = text.find_first_not_of(" \t\r\n\xEF\xBB\xBF");
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
   if (text.find('\0') != std::string::npos) throw InputError(fmt::format("{}: neither a script nor a trace", path));
   return first != std::string::npos && text[first] != '{' && text[first] != '[';
 }

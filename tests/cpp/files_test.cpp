@@ -45,6 +45,7 @@ TEST(TraceFile, FaultsAreNamed) {
       {good.substr(0, good.size() / 2), "truncated"},
       {"{\n\"format\" 1}", "not valid JSON at line 2"},
       {std::string(1000, '['), "limit of 64 levels"},
+      {"[" + std::string(10'000'000, ','), "limit of 10000000 values"},
       {"[1]", "not a steptime-trace file"},
       {R"({"traceEvents": []})", "profiler file"},
       {read_text(SAMPLES "/report-v1.json"), "it is a steptime-report file"},
@@ -60,6 +61,21 @@ TEST(TraceFile, FaultsAreNamed) {
     const std::string error = error_of([&text = text] { return trace_from_json(text); });
     EXPECT_NE(error.find(cause), std::string::npos) << error;
   }
+}
+
+TEST(TextFile, ACharacterMaySpanTwoPiecesOfUtf16) {
+  const std::string path = testing::TempDir() + "utf16-" + std::to_string(::getpid());
+  std::string bytes = "\xFF\xFE";
+  std::string expected;
+  for (int i = 0; i < 100'000; ++i) {  // after the mark's two bytes, each piece ends between two surrogates
+    bytes += std::string("\x3D\xD8\x00\xDE", 4);
+    expected += "\U0001F600";
+  }
+  write_atomically(path, bytes);
+  EXPECT_TRUE(read_text(path) == expected);
+  write_atomically(path, bytes.substr(0, bytes.size() - 2));
+  EXPECT_THROW(std::ignore = read_text(path), InputError);
+  ::unlink(path.c_str());
 }
 
 class DamagedTrace : public testing::TestWithParam<const char*> {};

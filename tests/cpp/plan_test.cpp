@@ -140,21 +140,38 @@ TEST(Plan, PassesEachKindOfFlagAndNoticesOneThatDoesNothing) {
   EXPECT_EQ(plan.notes, Words{"--amp changes neither time nor memory. Does the script read it?"});
 }
 
+TEST(Plan, NoPriceReplacesAnotherSilently) {
+  std::vector<std::string> notes;
+  const std::string catalogue = SAMPLES "/skypilot-vms.csv";
+  for (const Words& entries : {Words{"h100=2", catalogue}, Words{catalogue, "h100=2,H100=2"}}) {
+    EXPECT_EQ(read_prices(entries, notes).at("h100-sxm-80gb"), 2);
+    EXPECT_EQ(notes.back(), "For h100-sxm-80gb, your price of 2 replaces a file's 2.5.");
+  }
+  const std::string path = testing::TempDir() + "twice-" + std::to_string(::getpid());
+  write_atomically(path, "h100,2\nh100-sxm-80gb,3\n");
+  for (const Words& entries : {Words{"h100=2,h100=3"}, Words{"h100=2", "h100=3"}, Words{path}})
+    EXPECT_THROW(std::ignore = read_prices(entries, notes), InputError) << entries[0];
+  ::unlink(path.c_str());
+}
+
 TEST(Plan, ReadsPricesAndAmountsAsPeopleWriteThem) {
+  std::vector<std::string> notes;
   const std::string path = testing::TempDir() + "prices-" + std::to_string(::getpid());
   write_atomically(path, "\xEF\xBB\xBFGPU,Price\r\n\"H100\",$2.50 # today\r\n\r\nt4 = 1\r\n");
-  EXPECT_EQ(read_prices({path, "t4=0.5,l4=0.8"}), (Prices{{"h100-sxm-80gb", 2.5}, {"t4", 0.5}, {"l4", 0.8}}));
+  EXPECT_EQ(read_prices({path, "t4=0.5,l4=0.8"}, notes), (Prices{{"h100-sxm-80gb", 2.5}, {"t4", 0.5}, {"l4", 0.8}}));
   write_atomically(path, "GPU;Preis;\r\nH100;2,50 \u20AC;\r\nt4;\"0,526\"\r\n;;\r\n");
-  EXPECT_EQ(read_prices({path}), (Prices{{"h100-sxm-80gb", 2.5}, {"t4", 0.526}}));
+  EXPECT_EQ(read_prices({path}, notes), (Prices{{"h100-sxm-80gb", 2.5}, {"t4", 0.526}}));
+  write_atomically(path, "h100,2.5\rt4,1\r");
+  EXPECT_EQ(read_prices({path}, notes), (Prices{{"h100-sxm-80gb", 2.5}, {"t4", 1}}));
   for (const char* unclear : {"h100;1,250", "h100,2,50"}) {
     write_atomically(path, unclear);
-    EXPECT_THROW(std::ignore = read_prices({path}), InputError) << unclear;
+    EXPECT_THROW(std::ignore = read_prices({path}, notes), InputError) << unclear;
   }
   ::unlink(path.c_str());
   EXPECT_EQ(parse_amount("1.5b", "--tokens"), 1.5e9);
   EXPECT_EQ(parse_amount("2e3", "--steps"), 2000);
   for (const char* bad : {"t4=", "t4=-1", "t4=nan", "t4=2,99", "t4", "t44444=1"})
-    EXPECT_THROW(std::ignore = read_prices({bad}), InputError) << bad;
+    EXPECT_THROW(std::ignore = read_prices({bad}, notes), InputError) << bad;
   for (const char* bad : {"", "0", "k", "inf", "5 steps"})
     EXPECT_THROW(std::ignore = parse_amount(bad, ""), InputError) << bad;
   for (const char* bad : {"", "--", "=1", "--b=", "--b=1,,2", "8,16"})

@@ -63,7 +63,8 @@ void read(std::string_view reader, std::string_view text) {
     std::filesystem::create_symlink(file_holding(text), link);
     std::ignore = learn(std::array{link}, std::nullopt);
   } else if (reader == "skypilot") {
-    std::ignore = read_prices({file_holding(text)});
+    std::vector<std::string> notes;
+    std::ignore = read_prices({file_holding(text)}, notes);
   } else {
     std::cerr << "set STEPTIME_READER to one of the readers in tools/fuzz\n";
     std::abort();

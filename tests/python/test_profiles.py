@@ -102,6 +102,7 @@ def test_other_encodings_read_and_other_compressions_are_named(tmp_path):
     plain = report_of(SAMPLES / "profile.json", "--gpu", "h100")["results"]
     for name, data in {
         "little.json": text.encode("utf-16"),
+        "packed.json.gz": gzip.compress(text.encode("utf-16")),
         "big.json": ("\ufeff" + text).encode("utf-16-be"),
     }.items():
         (tmp_path / name).write_bytes(data)
@@ -109,5 +110,3 @@ def test_other_encodings_read_and_other_compressions_are_named(tmp_path):
     (tmp_path / "run.json.zst").write_bytes(b"\x28\xb5\x2f\xfd\x20\x02\x11\x00\x00{}")
     done = command("estimate", tmp_path / "run.json.zst", "--gpu", "h100")
     assert done.returncode == 2 and "compressed with zstd" in done.stderr
-    (tmp_path / "run.json.gz").write_bytes(gzip.compress(text.encode("utf-16")))
-    assert "UTF-16 inside gzip" in command("estimate", tmp_path / "run.json.gz", "--gpu", "h100").stderr

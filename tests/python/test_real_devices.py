@@ -13,26 +13,34 @@ from pathlib import Path
 
 import torch
 
-# Its pauses give the step a known least time in each phase. They are long beside the kernels still queued from the
-# phase before, which overlap them. Two backward passes make one step.
+# pause() gives each phase a known time without waiting. On the CPU it moves an invented clock, by a second for each
+# unit. On a GPU it queues a kernel that spins for at least a millisecond for each. Two backward passes make one step.
 SCRIPT = """
 import time, torch
 from torch import nn
 torch.set_num_threads(1)
 assert torch.cuda.is_available()
+gpu, now = torch.cuda.get_device_properties(0), [0]
+if not torch.ones(1, device="cuda").is_cuda:
+    time.perf_counter = lambda: now[0]
+def pause(units):
+    now[0] += units
+    if type(gpu).__name__ == "_CudaDeviceProperties":  # the virtual GPU's are of another type
+        torch.cuda._sleep(units * gpu.clock_rate)
 model = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 10)).cuda()
 optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=True)
-optimizer.register_step_pre_hook(lambda *_: time.sleep(0.012))
+optimizer.register_step_pre_hook(lambda *_: pause(12))
 for step in range(10_000):
     for _ in range(2):
-        time.sleep(0.01)
+        pause(10)
         loss = model(torch.randn(64, 256, device="cuda")).sum()
-        loss.register_hook(lambda _: time.sleep(0.004))
+        loss.register_hook(lambda _: pause(4))
         loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     torch.save(model.state_dict(), "best.pt") if step == 0 else None
 """
+PAUSES = {"forward": 20, "backward": 8, "optimizer": 12}
 OVER_THE_STAND_IN = "DRY_CUDA_DEVICE" in os.environ
 FLOPS = 2 * 2 * 64 * (2 * 256 * 512 + 3 * 512 * 10)
 WEIGHT_BYTES = 4 * (257 * 512 + 513 * 10)
@@ -70,8 +78,7 @@ class OnADevice:
         measured = self.report["measured"]
         self.assertEqual((len(measured["steps_ms"]), measured["samples_per_step"]), (5, 128))
         self.assertAlmostEqual(sum(measured["phases_ms"].values()), measured["step_ms"])
-        for phase, least in {"forward": 20, "backward": 8, "optimizer": 12}.items():
-            self.assertGreater(measured["phases_ms"][phase], 0.9 * least)
+        self.check_phases(measured["phases_ms"])
         self.assertGreater(measured["memory"]["peak_allocated_bytes"], 2 * WEIGHT_BYTES)
         self.assertEqual((self.folder / "best.pt").read_text(), "real weights")
 
@@ -125,18 +132,25 @@ class OnADevice:
 
     def test_calibration_gives_a_device_file(self):
         summary = self.steptime("calibrate", "--device", self.device, "--seconds", 0.5, "-o", "device.json").stdout
-        figures = json.loads((self.folder / "device.json").read_text())["calibration"]
         self.assertIn("matmul_tflops fp32", summary)
         self.assertNotIn("CUDA error", summary)
-        self.assertTrue(1e-4 < figures["matmul_tflops"]["fp32"] < (float("inf") if OVER_THE_STAND_IN else 500), figures)
-        self.assertTrue(0.1 < figures["memory_bandwidth_gb_s"] < 20_000, figures)
-        self.assertGreater(figures["host_call_us"], 0)
+        self.check_rates(json.loads((self.folder / "device.json").read_text()))
         sample = Path(__file__).resolve().parents[1] / "samples" / "trace-v1.json"
         self.assertIn(" ms", self.steptime("estimate", sample, "--gpu", "device.json").stdout)
 
 
 class OnCpu(OnADevice, unittest.TestCase):
     device = "cpu"
+
+    def check_phases(self, phases_ms):
+        for phase, units in PAUSES.items():
+            self.assertAlmostEqual(phases_ms[phase], 1000 * units)
+
+    def check_rates(self, device):
+        """A CPU has no datasheet to hold them against, so tests/cpp/real_devices_test.cpp checks the arithmetic."""
+        sustained = device["calibration"]
+        self.assertLessEqual(sustained["matmul_tflops"]["fp32"], device["vector_tflops"]["fp32"])
+        self.assertLessEqual(sustained["memory_bandwidth_gb_s"], device["memory_bandwidth_gb_s"])
 
     def test_awkward_operators_replay_or_are_cuda_only(self):
         outcomes = replay_outcomes("cpu")
@@ -150,6 +164,22 @@ class OnCpu(OnADevice, unittest.TestCase):
 @unittest.skipUnless(torch.cuda.is_available(), "needs a real GPU")
 class OnGpu(OnADevice, unittest.TestCase):
     device = "cuda"
+
+    def check_phases(self, phases_ms):
+        for phase, units in PAUSES.items():
+            self.assertGreater(phases_ms[phase], 0.8 * units)  # a GPU may boost above its rated clock
+
+    def check_rates(self, device):
+        sustained = device["calibration"]
+        if OVER_THE_STAND_IN:  # whose every library call takes 0.2 ms, and whose copies move 25 GB/s
+            self.assertAlmostEqual(sustained["matmul_tflops"]["bf16"] / (2 * 8192**3 / 2e-4 / 1e12), 1, delta=0.02)
+            self.assertAlmostEqual(sustained["pinned_link_gb_s"] / 25, 1, delta=0.02)
+            return
+        for rate, peak in (
+            (sustained["matmul_tflops"]["fp32"], device["vector_tflops"]["fp32"]),
+            (sustained["memory_bandwidth_gb_s"], device["memory_bandwidth_gb_s"]),
+        ):
+            self.assertTrue(0.4 < rate / peak < 1.15, (rate, peak))  # no sound board is further from its datasheet
 
     def test_awkward_operators_replay(self):
         outcomes = replay_outcomes("cuda")

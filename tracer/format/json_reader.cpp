@@ -7,11 +7,11 @@
 #include "steptime/error.h"
 
 namespace steptime {
-namespace {
 
-// Checked before parsing, since a file of brackets would take many times its size in memory.
-bool nests_too_deeply(std::string_view text) {
+void check_json_size(std::string_view text, std::string_view origin) {
+  const auto refuse = [&](std::string_view cause) { return InputError(fmt::format("{}: {}", origin, cause)); };
   int depth = 0;
+  std::size_t values = 1;
   bool in_string = false;
   for (std::size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
@@ -20,21 +20,27 @@ bool nests_too_deeply(std::string_view text) {
     } else if (in_string) {
       if (c == '\\') ++i;
     } else if (c == '[' || c == '{') {
-      if (++depth > max_json_depth) return true;
+      ++values;
+      if (++depth > max_json_depth)
+        throw refuse(fmt::format("nested deeper than the limit of {} levels", max_json_depth));
     } else if (c == ']' || c == '}') {
       --depth;
+    } else if (c == ',') {
+      ++values;
     }
   }
-  return false;
+  if (values > max_json_values) throw refuse(fmt::format("holds more than the limit of {} values", max_json_values));
+  // The parser aborts where memory runs out, as freeing its tree allocates. So the room is tried for first.
+  constexpr std::size_t most_bytes_for_a_value = 200;
+  void* room = ::operator new((values * most_bytes_for_a_value) + (3 * text.size()), std::nothrow);
+  if (room == nullptr) throw refuse("this machine has too little memory to read it");
+  ::operator delete(room);
 }
-
-}  // namespace
 
 nlohmann::json parse_json(std::string_view text, std::string_view origin) {
   const auto refuse = [&](std::string_view cause) { return InputError(fmt::format("{}: {}", origin, cause)); };
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) throw refuse("the file is empty");
-  if (text.starts_with("\x1F\x8B")) throw refuse("the file is compressed; unpack it with gunzip first");
-  if (nests_too_deeply(text)) throw refuse(fmt::format("nested deeper than the limit of {} levels", max_json_depth));
+  check_json_size(text, origin);
   try {
     return nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
   } catch (const nlohmann::json::parse_error& error) {

@@ -12,6 +12,10 @@
 namespace steptime {
 
 constexpr int max_json_depth = 64;
+constexpr std::size_t max_json_values = 10'000'000;  // a trace with a thousand distinct operators has about 50,000
+
+// Call it before parsing a user's text, as each value takes up to a hundred times its size there. Throws InputError.
+void check_json_size(std::string_view text, std::string_view origin);
 
 // Throws InputError, naming the origin.
 [[nodiscard]] nlohmann::json parse_json(std::string_view text, std::string_view origin);

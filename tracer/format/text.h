@@ -33,4 +33,9 @@ template <class Number>
   return error == std::errc{} && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
 }
 
+[[nodiscard]] inline std::optional<double> positive_number(std::string_view text) {
+  const auto value = number_in<double>(text);
+  return value > 0 && value < 1e24 ? value : std::nullopt;
+}
+
 }  // namespace steptime

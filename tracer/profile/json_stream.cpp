@@ -1,18 +1,13 @@
 #include "tracer/profile/json_stream.h"
 
-#include <zlib.h>
-
-#include <cerrno>
 #include <charconv>
 
 #include "steptime/error.h"
-#include "steptime/files.h"
 #include "tracer/format/json_writer.h"
 
 namespace steptime::profile {
 namespace {
 
-constexpr unsigned chunk_bytes = 1U << 16U;
 constexpr std::size_t longest_value_bytes = std::size_t{16} << 20U;
 constexpr int deepest_nesting = 64;
 
@@ -29,18 +24,8 @@ void append_code_point(std::string& into, unsigned code) {
 
 }  // namespace
 
-JsonStream::JsonStream(const std::filesystem::path& path)
-    : file_(gzopen(path.c_str(), "rbe"), gzclose), origin_(path.string()) {
-  if (!file_) throw InputError("cannot read " + origin_ + ": " + std::generic_category().message(errno));
-  buffer_.resize(chunk_bytes);
+JsonStream::JsonStream(const std::filesystem::path& path) : file_(path), origin_(path.string()) {
   if (!refill()) fail("the file is empty");
-  if (buffer_.starts_with("\xEF\xBB\xBF")) position_ = 3;
-  refuse_compressed(buffer_, path);
-  if (!buffer_.starts_with("\xFF\xFE") && !buffer_.starts_with("\xFE\xFF")) return;
-  if (gzdirect(file_.get()) == 0) fail("it is UTF-16 inside gzip; unpack it first");
-  file_.reset();
-  buffer_ = read_text(path);
-  end_ = buffer_.size();
 }
 
 void JsonStream::fail(std::string_view problem) const { throw InputError(origin_ + ": " + std::string(problem)); }
@@ -51,28 +36,19 @@ void JsonStream::fail_syntax() const {
 
 bool JsonStream::refill() {
   if (!file_) return false;
-  const int count = gzread(file_.get(), buffer_.data(), chunk_bytes);
-  if (count <= 0) {
-    int code = Z_OK;
-    gzerror(file_.get(), &code);
-    if (code == Z_ERRNO) throw InputError("cannot read " + origin_ + ": " + std::generic_category().message(errno));
-    if (code == Z_BUF_ERROR) fail("the file is truncated: its compressed data ends early");
-    if (code != Z_OK) fail("its compressed data is damaged");
-    return false;
-  }
-  bytes_before_buffer_ += end_;
+  bytes_before_buffer_ += buffer_.size();
+  buffer_ = file_->next();
   position_ = 0;
-  end_ = count;
-  return true;
+  return !buffer_.empty();
 }
 
 char JsonStream::next() {
-  if (position_ == end_ && !refill()) fail("the file is truncated: its JSON ends early");
+  if (position_ == buffer_.size() && !refill()) fail("the file is truncated: its JSON ends early");
   return buffer_[position_++];
 }
 
 char JsonStream::peek() {
-  while (position_ < end_ || refill()) {
+  while (position_ < buffer_.size() || refill()) {
     if (!is_space(buffer_[position_])) return buffer_[position_];
     ++position_;
   }
@@ -116,7 +92,7 @@ void JsonStream::read_escape(std::string& into) {
     return append(into, meanings[known]);
   }
   std::string digits;
-  while (kind == 'u' && digits.size() < 4 && (position_ < end_ || refill()) &&
+  while (kind == 'u' && digits.size() < 4 && (position_ < buffer_.size() || refill()) &&
          std::isxdigit(static_cast<unsigned char>(buffer_[position_])) != 0) {
     digits += next();
   }
@@ -178,7 +154,7 @@ void JsonStream::pass(std::string* copy) {
       if (open == 0) fail_syntax();
       if (c == ']' || c == '}') --open;
     } else if (open == 0) {
-      while ((position_ < end_ || refill()) && !ends_word(buffer_[position_])) take();
+      while ((position_ < buffer_.size() || refill()) && !ends_word(buffer_[position_])) take();
     }
   } while (open > 0);
 }

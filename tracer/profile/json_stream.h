@@ -6,11 +6,11 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
-struct gzFile_s;
+#include "tracer/format/text_file.h"
 
 namespace steptime::profile {
 
@@ -18,7 +18,7 @@ namespace steptime::profile {
 class JsonStream {
  public:
   explicit JsonStream(const std::filesystem::path& path);
-  explicit JsonStream(std::string text) : buffer_(std::move(text)), end_(buffer_.size()) {}
+  explicit JsonStream(std::string text) : buffer_(std::move(text)) {}
 
   // The first character of the next value, or 0 at the end.
   [[nodiscard]] char peek();
@@ -61,11 +61,10 @@ class JsonStream {
   void append(std::string& into, char c) const;
   [[noreturn]] void fail_syntax() const;
 
-  std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_{nullptr, nullptr};
+  std::optional<TextFile> file_;
   std::string origin_ = "the profiler file";
   std::string buffer_;
   std::size_t position_ = 0;
-  std::size_t end_ = 0;
   std::uint64_t bytes_before_buffer_ = 0;
   int depth_ = 0;
 };

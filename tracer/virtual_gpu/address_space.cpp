@@ -1,6 +1,5 @@
 #include "tracer/virtual_gpu/address_space.h"
 
-#include <c10/util/Exception.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,6 +7,7 @@
 #include <string_view>
 #include <tuple>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "steptime/trace.h"
@@ -16,19 +16,17 @@ namespace steptime::vgpu {
 namespace {
 
 struct AddressSpace {
+  static constexpr std::int64_t size = std::int64_t{1} << 44U;  // 16 TiB
   char* start = nullptr;
-  std::int64_t size = std::int64_t{1} << 45U;  // 32 TiB, or as much as the process may map
   std::int64_t used = 0;
   std::unordered_map<std::int64_t, std::vector<void*>> released;  // by size
 
+  // Under `ulimit -v` a mapping would use up the script's own allowance. The addresses only need to fault, so they are
+  // then taken, unmapped, from 1 TiB on: Linux puts programs and their mappings below 4 GiB and above 20 TiB.
   AddressSpace() {
-    void* mapping = MAP_FAILED;
-    while ((mapping = ::mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) ==
-           MAP_FAILED) {
-      size /= 2;
-      TORCH_CHECK(size > 0, "steptime: cannot reserve address space");
-    }
-    start = static_cast<char*>(mapping);
+    void* mapping = ::mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    start = mapping != MAP_FAILED ? static_cast<char*>(mapping) : reinterpret_cast<char*>(std::uintptr_t{1} << 40U);
   }
 };
 
@@ -41,7 +39,7 @@ struct sigaction earlier_fault_handler;
 
 void on_fault(int signal, siginfo_t* info, void* /*context*/) {
   const AddressSpace& space = address_space();
-  if (info->si_addr >= space.start && info->si_addr < space.start + space.size) {
+  if (info->si_addr >= space.start && info->si_addr < space.start + AddressSpace::size) {
     constexpr std::string_view message =
         "steptime: native code touched a GPU tensor's memory directly, and the virtual GPU has none. This is "
         "usually a "
@@ -62,7 +60,7 @@ void* reserve_address(std::int64_t bytes) {
     spare.pop_back();
     return address;
   }
-  if (space.used + size > space.size) space.used = 0;  // overlapping addresses are better than none
+  if (space.used + size > AddressSpace::size) space.used = 0;  // overlapping addresses are better than none
   return space.start + std::exchange(space.used, space.used + size);
 }
 

@@ -13,9 +13,9 @@ namespace steptime {
 // For an hour of each GPU, by its id, in any one currency.
 using Prices = std::map<std::string, double>;
 
-// Each entry is "h100=2.99,a100=1.79", the path of a file of such lines, or that of one of SkyPilot's catalogues. Later
-// ones win, but among catalogues the cheapest does. `notes` gets what was assumed of those. Throws InputError.
-[[nodiscard]] Prices read_prices(const std::vector<std::string>& entries);
+// Each entry is "h100=2.99,a100=1.79", the path of a file of such lines, or that of one of SkyPilot's catalogues. A
+// typed price beats a list's, and that a catalogue's. Among catalogues the cheapest wins; any other two prices for one
+// GPU must agree. `notes` gets what was assumed or replaced. Throws InputError.
 [[nodiscard]] Prices read_prices(const std::vector<std::string>& entries, std::vector<std::string>& notes);
 
 struct Job {

@@ -9,11 +9,8 @@ namespace steptime {
 
 constexpr std::uintmax_t max_file_bytes = std::uintmax_t{256} << 20U;
 
-// The file's text as UTF-8. Throws InputError where it cannot be read or is too large.
+// The file's text as UTF-8, with no byte-order mark. Throws InputError where it is unreadable, compressed or too large.
 [[nodiscard]] std::string read_text(const std::filesystem::path& path);
-
-// Throws InputError, naming the format, where a file that begins with these bytes is compressed.
-void refuse_compressed(std::string_view first_bytes, const std::filesystem::path& path);
 
 // Readers see the old file or the new one, never a part. Throws InputError.
 void write_atomically(const std::filesystem::path& path, std::string_view text);
