@@ -86,21 +86,16 @@ def _redirect_generators(patches: Patches) -> None:
     patches.set(torch, "Generator", StandsForGenerator("Generator", (), {}))
 
 
-def _redirect_mixed_precision(patches: Patches) -> None:
-    begin = torch.autocast.__init__
+def _autocast_on_cpu(
+    begin: Callable[..., None], self: Any, device_type: str, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any
+) -> None:
+    if device_type == "cuda":
+        device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+    begin(self, device_type, dtype, *args, **kwargs)
 
-    def begin_on_cpu(self: Any, device_type: str, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cuda":
-            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
-        begin(self, device_type, dtype, *args, **kwargs)
 
-    create = _redirected(torch.amp.GradScaler.__init__, 1)
-
-    def create_for_cpu(self: Any, *args: Any, **kwargs: Any) -> None:
-        create(self, *args, **(kwargs if args else {"device": "cpu", **kwargs}))
-
-    patches.set(torch.autocast, "__init__", begin_on_cpu)
-    patches.set(torch.amp.GradScaler, "__init__", create_for_cpu)
+def _scaler_on_cpu(create: Callable[..., None], self: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
+    create(self, "cpu", *args, **kwargs)
 
 
 class _Nothing(contextlib.nullcontext[None]):
@@ -163,32 +158,28 @@ def _answer_for_cuda(patches: Patches, cpu: dict[str, Any]) -> None:
         patches.set(torch.cuda, name, stand_in)
 
 
+def _with_gloo(position: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`position` is where the backend may come among the positional arguments."""
+    kwargs.pop("device_id", None)
+    if len(args) > position:
+        return function(*args[:position], "gloo", *args[position + 1 :], **kwargs)
+    return function(*args, **kwargs | {"backend": "gloo"})
+
+
+def _replicate_on_cpu(
+    wrap: Any, self: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    wrap(self, module, None, None, *args, **kwargs)
+
+
 def _redirect_collectives(patches: Patches) -> None:
     """gloo stands in for NCCL."""
     distributed = torch.distributed
-
-    def with_gloo(function: Callable[..., Any], position: int) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def on_cpu(*args: Any, **kwargs: Any) -> Any:
-            kwargs.pop("device_id", None)
-            if len(args) > position:
-                return function(*args[:position], "gloo", *args[position + 1 :], **kwargs)
-            return function(*args, **kwargs | {"backend": "gloo"})
-
-        return on_cpu
-
     for module in distributed, distributed.distributed_c10d, distributed.device_mesh:
-        patches.set(module, "init_process_group", with_gloo(module.init_process_group, 0))
-        patches.set(module, "new_group", with_gloo(module.new_group, 2))
-    barrier, wrap = distributed.barrier, torch.nn.parallel.DistributedDataParallel.__init__
-
-    def wrap_on_cpu(
-        self: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        wrap(self, module, None, None, *args, **kwargs)
-
-    patches.set(distributed, "barrier", lambda *args, device_ids=None, **kwargs: barrier(*args[:2], **kwargs))
-    patches.set(torch.nn.parallel.DistributedDataParallel, "__init__", wrap_on_cpu)
+        patches.wrap(module, "init_process_group", functools.partial(_with_gloo, 0))
+        patches.wrap(module, "new_group", functools.partial(_with_gloo, 2))
+    patches.wrap(distributed, "barrier", lambda barrier, *args, device_ids=None, **kwargs: barrier(*args[:2], **kwargs))
+    patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _replicate_on_cpu)
     meshes = distributed.device_mesh
     patches.set(meshes.DeviceMesh, "__init__", _redirected(meshes.DeviceMesh.__init__, 1, "device_type"))
 
@@ -199,7 +190,8 @@ def put_cuda_on_cpu(patches: Patches, cpu: dict[str, Any]) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _redirect_tensors(patches)
     _redirect_generators(patches)
-    _redirect_mixed_precision(patches)
+    patches.wrap(torch.autocast, "__init__", _autocast_on_cpu)
+    patches.wrap(torch.amp.GradScaler, "__init__", _scaler_on_cpu)
     _answer_for_cuda(patches, cpu)
     if torch.distributed.is_available():
         _redirect_collectives(patches)
