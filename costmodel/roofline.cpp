@@ -2,7 +2,7 @@
 #include <array>
 
 #include "costmodel/host_operators.h"
-#include "steptime/collectives.h"
+#include "costmodel/links/collectives.h"
 
 namespace steptime {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "costmodel/host_operators.h"
-#include "steptime/overloaded.h"
+#include "tracer/format/overloaded.h"
 
 namespace steptime {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "steptime/overloaded.h"
+#include "tracer/format/overloaded.h"
 
 namespace steptime::calibrated {
 namespace {

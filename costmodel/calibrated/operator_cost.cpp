@@ -3,7 +3,7 @@
 
 #include "costmodel/calibrated/kernel_model.h"
 #include "costmodel/host_operators.h"
-#include "steptime/collectives.h"
+#include "costmodel/links/collectives.h"
 #include "steptime/host_model.h"
 
 namespace steptime::calibrated {

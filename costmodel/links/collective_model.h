@@ -2,7 +2,7 @@
 #pragma once
 
 #include "costmodel/calibrated/coefficients.h"
-#include "steptime/collectives.h"
+#include "costmodel/links/collectives.h"
 
 namespace steptime::calibrated {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "steptime/collectives.h"
+#include "costmodel/links/collectives.h"
 
 namespace steptime {
 namespace {

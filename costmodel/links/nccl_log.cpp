@@ -6,7 +6,7 @@
 #include <iterator>
 #include <sstream>
 
-#include "steptime/collectives.h"
+#include "costmodel/links/collectives.h"
 #include "tracer/format/text.h"
 
 namespace steptime {

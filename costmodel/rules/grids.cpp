@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "rules.h"
-#include "steptime/overloaded.h"
+#include "tracer/format/overloaded.h"
 
 namespace steptime::rules {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "estimator/compare/measurement.h"
-#include "steptime/pictures.h"
+#include "estimator/report/pictures.h"
 #include "steptime/report.h"
 
 namespace steptime {

@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "estimator/measure/sampling.h"
+#include "estimator/run/profile_pricing.h"
 #include "steptime/files.h"
-#include "steptime/profile_pricing.h"
 
 namespace steptime {
 namespace fs = std::filesystem;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "estimator/compare/operator_times.h"
-#include "steptime/profile.h"
+#include "tracer/profile/profile.h"
 
 namespace steptime {
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "estimator/report/text_layout.h"
-#include "steptime/overloaded.h"
+#include "tracer/format/overloaded.h"
 
 namespace steptime {
 namespace {

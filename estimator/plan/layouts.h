@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "steptime/plan.h"
+#include "estimator/plan/plan.h"
 
 namespace steptime {
 

@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "steptime/plan.h"
+#include "estimator/plan/plan.h"
 #include "tracer/format/json_writer.h"
 
 namespace steptime {

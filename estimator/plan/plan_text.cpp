@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
+#include "estimator/plan/plan.h"
 #include "estimator/report/quantities.h"
 #include "estimator/report/text_layout.h"
-#include "steptime/plan.h"
 
 namespace steptime {
 namespace {

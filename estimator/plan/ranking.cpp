@@ -6,7 +6,7 @@
 #include <ranges>
 #include <set>
 
-#include "steptime/plan.h"
+#include "estimator/plan/plan.h"
 
 namespace steptime {
 namespace {

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <set>
 
-#include "steptime/plan.h"
+#include "estimator/plan/plan.h"
 #include "tracer/format/text.h"
 
 namespace steptime {

@@ -4,9 +4,9 @@
 #include <algorithm>
 
 #include "estimator/plan/layouts.h"
+#include "estimator/plan/plan.h"
 #include "estimator/timeline/launches.h"
 #include "estimator/timeline/replicas.h"
-#include "steptime/plan.h"
 
 namespace steptime {
 namespace {

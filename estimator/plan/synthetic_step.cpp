@@ -4,8 +4,8 @@
 #include <cmath>
 #include <deque>
 
+#include "costmodel/links/collectives.h"
 #include "estimator/plan/screening.h"
-#include "steptime/collectives.h"
 
 namespace steptime {
 namespace {

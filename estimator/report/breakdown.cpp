@@ -6,7 +6,7 @@
 #include "estimator/report/module_names.h"
 #include "estimator/report/result_parts.h"
 #include "estimator/timeline/launches.h"
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 
 namespace steptime {
 namespace {

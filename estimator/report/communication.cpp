@@ -5,11 +5,11 @@
 #include <set>
 #include <utility>
 
+#include "costmodel/links/collectives.h"
 #include "estimator/report/result_parts.h"
 #include "estimator/timeline/meetings.h"
 #include "estimator/timeline/replicas.h"
-#include "steptime/collectives.h"
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 
 namespace steptime {
 namespace {

@@ -1,4 +1,4 @@
-#include "steptime/pictures.h"
+#include "estimator/report/pictures.h"
 
 #include <fmt/ranges.h>
 

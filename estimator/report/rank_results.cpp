@@ -1,6 +1,6 @@
 // Each traced GPU's memory and idle time.
 #include "estimator/report/result_parts.h"
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 
 namespace steptime {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 
 namespace steptime {
 namespace {

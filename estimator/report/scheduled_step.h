@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "estimator/report/pictures.h"
 #include "estimator/report/text_layout.h"
 #include "steptime/memory.h"
-#include "steptime/pictures.h"
 
 namespace steptime {
 

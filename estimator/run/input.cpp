@@ -7,8 +7,8 @@
 
 #include "costmodel/tpu.h"
 #include "estimator/run/launch_lines.h"
+#include "estimator/run/profile_pricing.h"
 #include "steptime/files.h"
-#include "steptime/profile_pricing.h"
 #include "steptime/report.h"
 
 namespace steptime {

@@ -3,8 +3,8 @@
 
 #include <exception>
 
+#include "estimator/plan/plan.h"
 #include "estimator/run/script_runner.h"
-#include "steptime/plan.h"
 
 namespace steptime {
 

@@ -1,4 +1,4 @@
-#include "steptime/profile_pricing.h"
+#include "estimator/run/profile_pricing.h"
 
 #include <fmt/format.h>
 

@@ -9,10 +9,10 @@
 #include "estimator/measure/machine.h"
 #include "steptime/error.h"
 #include "steptime/files.h"
-#include "steptime/rank_mail.h"
-#include "steptime/ranks.h"
 #include "tracer/format/json_writer.h"
+#include "tracer/format/ranks.h"
 #include "tracer/format/text.h"
+#include "tracer/recording/rank_mail.h"
 
 namespace steptime {
 namespace fs = std::filesystem;

@@ -12,7 +12,7 @@
 #include <map>
 
 #include "steptime/error.h"
-#include "steptime/overloaded.h"
+#include "tracer/format/overloaded.h"
 #include "tracer/virtual_gpu/call.h"
 
 namespace steptime::real {

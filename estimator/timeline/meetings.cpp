@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "estimator/timeline/launches.h"
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 
 namespace steptime {
 namespace {

@@ -7,7 +7,7 @@
 #include "costmodel/calibrated/calibrated.h"
 #include "costmodel/tpu.h"
 #include "estimator/timeline/launches.h"
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 
 namespace steptime {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "steptime/overloaded.h"
-#include "steptime/ranks.h"
+#include "tracer/format/overloaded.h"
+#include "tracer/format/ranks.h"
 
 namespace steptime {
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "steptime/pricing.h"
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 
 namespace steptime {
 namespace {

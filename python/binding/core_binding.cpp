@@ -4,14 +4,14 @@
 
 #include <csignal>
 
+#include "costmodel/links/collectives.h"
 #include "costmodel/rules/triton_kernel.h"
 #include "estimator/plan/layouts.h"
 #include "estimator/plan/model_options.h"
 #include "estimator/run/estimators.h"
+#include "estimator/run/profile_pricing.h"
 #include "python/binding/seam.h"
-#include "steptime/collectives.h"
 #include "steptime/files.h"
-#include "steptime/profile_pricing.h"
 #include "steptime/report.h"
 #include "tracer/file_guard/guard.h"
 #include "tracer/format/json_writer.h"

@@ -1,4 +1,4 @@
-#include "steptime/collectives.h"
+#include "costmodel/links/collectives.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "steptime/plan.h"
+#include "estimator/plan/plan.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "steptime/profile.h"
+#include "tracer/profile/profile.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "estimator/run/profile_pricing.h"
 #include "steptime/files.h"
-#include "steptime/profile_pricing.h"
 #include "steptime/report.h"
 
 namespace steptime {

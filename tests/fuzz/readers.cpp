@@ -8,12 +8,12 @@
 #include <iostream>
 #include <random>
 
+#include "costmodel/links/collectives.h"
+#include "estimator/compare/diff.h"
 #include "estimator/measure/learning.h"
-#include "steptime/collectives.h"
-#include "steptime/diff.h"
+#include "estimator/report/pictures.h"
+#include "estimator/run/profile_pricing.h"
 #include "steptime/job.h"
-#include "steptime/pictures.h"
-#include "steptime/profile_pricing.h"
 #include "steptime/report.h"
 
 namespace {

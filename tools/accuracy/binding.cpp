@@ -11,8 +11,8 @@
 #include "costmodel/calibrated/kernel_time.h"
 #include "costmodel/links/collective_model.h"
 #include "estimator/measure/timing_file.h"
+#include "estimator/run/profile_pricing.h"
 #include "steptime/pricing.h"
-#include "steptime/profile_pricing.h"
 
 namespace steptime::calibrated {
 namespace {

@@ -1,4 +1,4 @@
-#include "steptime/diff.h"
+#include "estimator/compare/diff.h"
 #include "tools/cli/output.h"
 
 namespace steptime {

@@ -6,9 +6,9 @@
 
 #include "estimator/run/launch_lines.h"
 #include "estimator/run/script_runner.h"
-#include "steptime/overloaded.h"
 #include "steptime/report.h"
 #include "tools/cli/command.h"
+#include "tracer/format/overloaded.h"
 
 namespace steptime {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "steptime/pictures.h"
+#include "estimator/report/pictures.h"
 #include "tools/cli/command.h"
 
 namespace steptime {

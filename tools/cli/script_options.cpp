@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "costmodel/links/collectives.h"
 #include "estimator/plan/model_options.h"
-#include "steptime/collectives.h"
 #include "steptime/files.h"
 #include "steptime/report.h"
 #include "tracer/format/text.h"

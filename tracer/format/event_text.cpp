@@ -3,7 +3,7 @@
 #include <charconv>
 #include <utility>
 
-#include "steptime/overloaded.h"
+#include "tracer/format/overloaded.h"
 #include "tracer/format/trace_names.h"
 
 namespace steptime {

@@ -1,4 +1,4 @@
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 #include <set>
 
 #include "steptime/error.h"
-#include "steptime/overloaded.h"
+#include "tracer/format/overloaded.h"
 
 namespace steptime {
 namespace {

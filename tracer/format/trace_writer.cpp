@@ -3,9 +3,9 @@
 #include <map>
 
 #include "steptime/files.h"
-#include "steptime/overloaded.h"
 #include "tracer/format/event_text.h"
 #include "tracer/format/json_writer.h"
+#include "tracer/format/overloaded.h"
 #include "tracer/format/trace_names.h"
 
 namespace steptime {

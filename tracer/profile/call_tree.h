@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "steptime/profile.h"
+#include "tracer/profile/profile.h"
 #include "tracer/profile/schemas.h"
 #include "tracer/profile/steps.h"
 

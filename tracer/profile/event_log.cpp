@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "steptime/error.h"
-#include "steptime/profile.h"
 #include "tracer/profile/json_stream.h"
+#include "tracer/profile/profile.h"
 
 namespace steptime {
 namespace profile {

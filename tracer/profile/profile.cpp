@@ -1,5 +1,5 @@
 // Turns the typical step of a profiler file into a trace, with the measurement of each of its operators.
-#include "steptime/profile.h"
+#include "tracer/profile/profile.h"
 
 #include <fmt/format.h>
 

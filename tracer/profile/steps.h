@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "steptime/profile.h"
 #include "tracer/profile/event_log.h"
+#include "tracer/profile/profile.h"
 
 namespace steptime::profile {
 

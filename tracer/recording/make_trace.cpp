@@ -1,7 +1,7 @@
 #include "tracer/recording/make_trace.h"
 
 #include "steptime/error.h"
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 
 namespace steptime {
 namespace {

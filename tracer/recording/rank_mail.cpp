@@ -1,6 +1,6 @@
 // A rank's folder holds `posts`, and as they come about `waits`, `stopped` or `ended`, and `done` or `failed`. Making
 // the folder asks for the rank, and serve_ranks() starts it.
-#include "steptime/rank_mail.h"
+#include "tracer/recording/rank_mail.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>

@@ -4,8 +4,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "steptime/overloaded.h"
-#include "steptime/ranks.h"
+#include "tracer/format/overloaded.h"
+#include "tracer/format/ranks.h"
 #include "tracer/recording/trace_cutter.h"
 
 namespace steptime {

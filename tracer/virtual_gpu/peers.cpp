@@ -2,7 +2,7 @@
 
 #include <ATen/ops/from_blob.h>
 
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 #include "tracer/virtual_gpu/session.h"
 #include "tracer/virtual_gpu/values.h"
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <span>
 
-#include "steptime/rank_mail.h"
+#include "tracer/recording/rank_mail.h"
 
 namespace steptime::vgpu {
 

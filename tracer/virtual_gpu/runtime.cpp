@@ -4,7 +4,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "steptime/error.h"
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 #include "tracer/virtual_gpu/allocator.h"
 #include "tracer/virtual_gpu/generator.h"
 #include "tracer/virtual_gpu/session.h"

@@ -9,7 +9,7 @@
 #include <memory>
 
 #include "steptime/error.h"
-#include "steptime/ranks.h"
+#include "tracer/format/ranks.h"
 
 namespace steptime::vgpu {
 namespace {

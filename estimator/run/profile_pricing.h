@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "steptime/device.h"
-#include "steptime/profile.h"
+#include "tracer/profile/profile.h"
 
 namespace steptime {
 

@@ -73,7 +73,7 @@ struct Profile {
 [[nodiscard]] bool is_profile(const std::filesystem::path& path);
 
 // Reads a stream, in memory that grows with one step and not with the file. Throws InputError.
-// To price the trace, use load_profile in steptime/profile_pricing.h.
+// To price the trace, use load_profile in estimator/run/profile_pricing.h.
 [[nodiscard]] Profile read_profile(const std::filesystem::path& path);
 
 }  // namespace steptime
