@@ -189,6 +189,7 @@ c10::IValue Replay::build_item(const c10::Argument& formal, c10::TypePtr type, c
     switch (type->kind()) {
       case c10::TypeKind::TensorType: return at::native::wrapped_scalar_tensor(value);
       case c10::TypeKind::FloatType: return static_cast<double>(value);
+      case c10::TypeKind::NumberType: return +value;  // a schema's check takes no bool for a Scalar, so it is promoted
       default: return value;
     }
   };

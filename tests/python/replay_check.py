@@ -47,6 +47,7 @@ def awkward_step():
             x.topk(2).values.masked_fill(ids[:, :, None] > 2, float("-inf")).softmax(-1),
             torch.cat([x, x.abs().log()]) / 2,
             F.dropout(x) + torch.arange(16, device="cuda"),
+            torch.empty(4, dtype=torch.bool, device="cuda").fill_(True),
         ]
         loss = sum(result.float().sum() for result in results)
         loss.backward()
