@@ -10,11 +10,11 @@
 namespace steptime {
 namespace {
 
-// Assumed: even steady timings leave this much doubt, since an operator meets other caches, clocks and allocations
+// Assumed: even steady timings have this range, since an operator meets other caches, clocks and allocations
 // in a real step than it does alone.
-constexpr std::array<double, 2> least_doubt{0.85, 1.15};
+constexpr std::array<double, 2> narrowest_range{0.85, 1.15};
 constexpr double noisy_spread = 0.25;
-constexpr double share_worth_a_warning = 0.1;
+constexpr double least_share_to_warn = 0.1;
 constexpr std::size_t failures_named = 8;
 
 struct Measured {
@@ -128,7 +128,7 @@ BenchmarkPricing price_by_timings(const Trace& trace, const Device& device, cons
   }
   const auto share = [&](Seconds time) { return total > Seconds{} ? time / total : 0; };
   pricing.estimator = "benchmark";
-  pricing.kernel_range = {std::min(share(ends[0]), least_doubt[0]), std::max(share(ends[1]), least_doubt[1])};
+  pricing.kernel_range = {std::min(share(ends[0]), narrowest_range[0]), std::max(share(ends[1]), narrowest_range[1])};
   pricing.assumptions.clear();
   note(pricing, fmt::format("Each operator was timed alone, on random inputs, on {}. Its time counts a cold cache for "
                             "{:.0f}% and a warm one for the rest. The host's time is modelled.",
@@ -136,14 +136,14 @@ BenchmarkPricing price_by_timings(const Trace& trace, const Device& device, cons
   if (kind_of(device.identity) == DeviceKind::cuda)
     note(pricing, "The GPU rests between samples; under sustained training it may run at a lower clock.");
   list_failures(priced, trace, model, share(fallen_back));
-  if (share(noisy) > share_worth_a_warning) {
+  if (share(noisy) > least_share_to_warn) {
     note(pricing,
          fmt::format("The timings behind {:.0f}% of the time varied widely; the device may have been busy. --fresh "
                      "times them again.",
                      100 * share(noisy)),
          true);
   }
-  if (share(throttled) > share_worth_a_warning)
+  if (share(throttled) > least_share_to_warn)
     note(pricing, fmt::format("The GPU throttled during {:.0f}% of the timings.", 100 * share(throttled)), true);
   return priced;
 }

@@ -14,7 +14,7 @@
 namespace steptime {
 namespace {
 
-struct Lessons {
+struct Measurements {
   std::vector<std::pair<Operator, Seconds>> timings;
   std::vector<std::pair<Trace, Seconds>> steps;
 };
@@ -27,8 +27,8 @@ void require_device(std::optional<Device>& base, const Device& named, const std:
     throw InputError(fmt::format("{} was measured on {}, not on {}", file.string(), named.identity.id, own.id));
 }
 
-Lessons lessons_in(std::span<const std::filesystem::path> files, std::optional<Device>& base) {
-  Lessons lessons;
+Measurements read_measurements(std::span<const std::filesystem::path> files, std::optional<Device>& base) {
+  Measurements measurements;
   for (const std::filesystem::path& file : files) {
     if (file.extension() == ".jsonl") {
       const TimingFile timed = read_timing_file(file);
@@ -37,7 +37,7 @@ Lessons lessons_in(std::span<const std::filesystem::path> files, std::optional<D
         const Timing& timing = timed.timings.at(key);
         // In a step, an operator finds about half of its operands in the cache.
         if (!timing.warm.empty() && timing.launch_hidden)
-          lessons.timings.emplace_back(
+          measurements.timings.emplace_back(
               call, (median(timing.warm) + median(timing.cold.empty() ? timing.warm : timing.cold)) / 2);
       }
       continue;
@@ -48,10 +48,10 @@ Lessons lessons_in(std::span<const std::filesystem::path> files, std::optional<D
           fmt::format("{} has no measured step; 'steptime compare --save-trace' writes one that has", file.string()));
     for (const MeasuredStep& step : trace.measured) {
       require_device(base, known_device_named(step.gpu).value_or(Device{.identity = trace.gpu}), file);
-      lessons.steps.emplace_back(trace, Milliseconds{step.step_ms});
+      measurements.steps.emplace_back(trace, Milliseconds{step.step_ms});
     }
   }
-  return lessons;
+  return measurements;
 }
 
 // The geometric mean of measured over modelled times, drawn towards 1 where there are few.
@@ -72,11 +72,11 @@ class Ratio {
 };
 
 // Each timing counts for the kind of its longest kernel, and a short one for less.
-void learn_kinds(Device& device, const Lessons& lessons) {
+void learn_kinds(Device& device, const Measurements& measurements) {
   constexpr Microseconds long_enough{100};
   std::map<std::string, Ratio> ratios;
   const CalibratedModel model(device);
-  for (const auto& [call, time] : lessons.timings) {
+  for (const auto& [call, time] : measurements.timings) {
     const CalibratedCost priced = model.cost(call, {});
     if (priced.kernels.empty() || !priced.cost.modelled) continue;
     Seconds modelled{};
@@ -91,7 +91,7 @@ void learn_kinds(Device& device, const Lessons& lessons) {
 }
 
 // A step tells of the GPU as far as it follows the GPU's speed, and of the host for the rest.
-void learn_steps(Device& device, const Lessons& lessons) {
+void learn_steps(Device& device, const Measurements& measurements) {
   constexpr double nudge = 1.05;
   constexpr double prior_weight = 0.1;
   Calibration calibration = device.calibration.value_or(Calibration());
@@ -104,10 +104,10 @@ void learn_steps(Device& device, const Lessons& lessons) {
     device.calibration = calibration;
     return step_time(trace, price(trace, device));
   };
-  for (int round = 0; round < 4 && !lessons.steps.empty(); ++round) {
+  for (int round = 0; round < 4 && !measurements.steps.empty(); ++round) {
     Ratio of_gpu;
     Ratio of_host;
-    for (const auto& [trace, time] : lessons.steps) {
+    for (const auto& [trace, time] : measurements.steps) {
       const Seconds modelled = time_with(trace, gpu);
       const double share = std::clamp(std::log(time_with(trace, gpu * nudge) / modelled) / std::log(nudge), 0.0, 1.0);
       of_gpu.add(gpu * (time / modelled), share * share);
@@ -116,14 +116,14 @@ void learn_steps(Device& device, const Lessons& lessons) {
     gpu = of_gpu.value(prior_weight);
     host = first_host * of_host.value(prior_weight);
   }
-  if (!lessons.steps.empty()) std::ignore = time_with(lessons.steps[0].first, gpu);
+  if (!measurements.steps.empty()) std::ignore = time_with(measurements.steps[0].first, gpu);
 }
 
 }  // namespace
 
 Calibrated learn(std::span<const std::filesystem::path> files, std::optional<Device> base) {
-  const Lessons lessons = lessons_in(files, base);
-  if (!base || (lessons.timings.empty() && lessons.steps.empty()))
+  const Measurements measurements = read_measurements(files, base);
+  if (!base || (measurements.timings.empty() && measurements.steps.empty()))
     throw InputError("those files hold no timing with its call, and no measured step");
   if (base->file_text.empty())
     throw InputError(
@@ -133,8 +133,8 @@ Calibrated learn(std::span<const std::filesystem::path> files, std::optional<Dev
     device.calibration->kernel_factors.clear();
     device.calibration->host_slowness = 0;
   }
-  learn_kinds(device, lessons);
-  learn_steps(device, lessons);
+  learn_kinds(device, measurements);
+  learn_steps(device, measurements);
 
   const Calibration learnt = device.calibration.value_or(Calibration());
   Json file = Json::parse(device.file_text);
@@ -149,7 +149,8 @@ Calibrated learn(std::span<const std::filesystem::path> files, std::optional<Dev
     file["calibration"]["host_slowness"] = learnt.host_slowness;
     rows.push_back({"the host", fmt::format("{:.2f}", learnt.host_slowness)});
   }
-  const std::string basis = fmt::format("{} timings and {} steps", lessons.timings.size(), lessons.steps.size());
+  const std::string basis =
+      fmt::format("{} timings and {} steps", measurements.timings.size(), measurements.steps.size());
   file["sources"].push_back({{"fields", {"calibration"}}, {"source", "steptime learn, from " + basis}});
   return {.device = device_from_json(json_document(file), "what was learnt"),
           .summary = fmt::format("From {}:\n{}", basis, table_text(rows, "lr"))};

@@ -171,7 +171,7 @@ def _claim_triton(patches: Patches) -> None:
     patches.set(cache, "load_by_key_path", staticmethod(load_without_triton))
 
 
-def _worth_padding(_match: Any, left: torch.Tensor, right: torch.Tensor, *_: Any, **__: Any) -> bool:
+def _should_pad(_match: Any, left: torch.Tensor, right: torch.Tensor, *_: Any, **__: Any) -> bool:
     """Inductor would time the product with and without. It pays where tensor cores are the limit."""
     sizes = *left.shape[-2:], right.shape[-1]
     if not all(isinstance(size, int) for size in sizes):
@@ -263,7 +263,7 @@ def stand_in_for_triton(patches: Patches) -> None:
     )
     patches.replace(modules["compile_fx"], "cudagraphify", _as_cuda_graph)
     padding = modules["fx_passes.pad_mm"]
-    patches.replace(padding, "_should_pad" if hasattr(padding, "_should_pad") else "should_pad_bench", _worth_padding)
+    patches.replace(padding, "_should_pad" if hasattr(padding, "_should_pad") else "should_pad_bench", _should_pad)
     run_graph = modules["output_code"].CompiledFxGraph.__call__
 
     def run_and_count(graph: Any, inputs: Sequence[Any]) -> Any:
