@@ -1,7 +1,7 @@
 # Builds everything that is free of torch. The part that links LibTorch ships as source, since it works only with
 # the torch that it was compiled against: see cmake/SteptimeTracer.cmake and python/steptime/_build.py.
 cmake_minimum_required(VERSION 3.24)
-project(steptime VERSION 0.1.0 LANGUAGES CXX)
+project(steptime VERSION 0.2.0 LANGUAGES CXX)
 
 option(STEPTIME_TESTS "Build the tests and the C++ examples (needs torch and GoogleTest)" OFF)
 option(STEPTIME_FUZZ "Build the readers' fuzzer (needs clang)" OFF)
@@ -32,18 +32,20 @@ endforeach()
 file(CONFIGURE OUTPUT generated/device_files.inc CONTENT "@device_literals@" @ONLY)
 
 include(cmake/Page.cmake)
+include(cmake/Guard.cmake)
 
 file(GLOB core_sources CONFIGURE_DEPENDS tracer/format/*.cpp tracer/recording/*.cpp tracer/profile/*.cpp
      costmodel/*.cpp costmodel/*/*.cpp estimator/timeline/*.cpp estimator/memory/*.cpp estimator/advice/*.cpp)
 # What runs once in a command, not for each operator, is optimised less: it compiles in two thirds of the time.
-file(GLOB outer_sources CONFIGURE_DEPENDS tracer/file_guard/*.cpp estimator/*/*.cpp
-     python/binding/core_binding.cpp python/binding/guard_binding.cpp)
+file(GLOB outer_sources CONFIGURE_DEPENDS estimator/*/*.cpp
+     python/binding/core_binding.cpp)
 list(FILTER outer_sources EXCLUDE REGEX /estimator/runner/)
 list(REMOVE_ITEM outer_sources ${core_sources})
 add_library(steptime_outer OBJECT ${outer_sources})
 target_compile_options(steptime_outer PRIVATE $<$<CONFIG:Release>:-O1>)
 add_library(steptime_core SHARED ${core_sources})
-target_link_libraries(steptime_core PRIVATE $<BUILD_INTERFACE:steptime_outer> $<BUILD_INTERFACE:fmt_functions>)
+target_link_libraries(steptime_core PRIVATE $<BUILD_INTERFACE:steptime_outer> $<BUILD_INTERFACE:guard_store>
+                      $<BUILD_INTERFACE:fmt_functions>)
 add_library(steptime::core ALIAS steptime_core)
 set_target_properties(steptime_core PROPERTIES EXPORT_NAME core)
 target_compile_features(steptime_core PUBLIC cxx_std_20)

@@ -152,9 +152,8 @@ Measurement measurement_of(const Profile& profile) {
   return measured;
 }
 
-Measurement measurement_in(const fs::path& folder, int steps) {
+Measurement measurement_in(const fs::path& folder, const Trace& trace, int steps) {
   const nlohmann::json run = nlohmann::json::parse(read_text(folder / "measured.json"));
-  const Trace trace = load_trace(folder / "trace.json");
   Measurement measured{.source = trace.source,
                        .torch_version = trace.torch_version,
                        .method = "script",

@@ -40,7 +40,7 @@ struct Measurement {
 [[nodiscard]] Measurement measurement_of(const Profile& profile);
 
 // From what python/steptime/_real/session.py left in a folder. The last `steps` steps count.
-[[nodiscard]] Measurement measurement_in(const std::filesystem::path& folder, int steps);
+[[nodiscard]] Measurement measurement_in(const std::filesystem::path& folder, const Trace& trace, int steps);
 
 // Of a measurement that ran the trace's launches in place of its script: what holds for the trace.
 [[nodiscard]] Measurement as_replay_of(const Trace& trace, Measurement measured);

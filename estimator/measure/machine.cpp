@@ -31,14 +31,13 @@ std::string environment(const char* name) {
   return value != nullptr ? value : "";
 }
 
-// The same folder as in python/steptime/_build.py.
+}  // namespace
+
 fs::path cache_folder() {
   if (std::string own = environment("STEPTIME_CACHE"); !own.empty()) return own;
   const std::string shared = environment("XDG_CACHE_HOME");
   return (shared.empty() ? fs::path(environment("HOME")) / ".cache" : fs::path(shared)) / "steptime";
 }
-
-}  // namespace
 
 std::string_view name_of(DeviceKind kind) {
   return std::array{"cuda", "cpu", "tpu"}.at(static_cast<std::size_t>(kind));

@@ -15,6 +15,7 @@
 #include <mutex>
 
 #include "estimator/process/keeper.h"
+#include "guard/environment.h"
 #include "steptime/error.h"
 
 namespace steptime {
@@ -121,13 +122,14 @@ ChildEnd child_end(int wait_status, long memory_kills_before) {
 }
 
 Child::Child(const ChildJob& job, const Descriptor& given) : program_(job.python) {
-  std::vector<std::string> command = command_of(job);
-  std::vector<char*> words(command.size() + 1);
-  std::ranges::transform(command, words.begin(), [](std::string& word) { return word.data(); });
+  const guard::Words command = command_of(job);
+  guard::Words environment = guard::words_of(environ);
+  if (job.guard != nullptr) environment = guarded_environment(*job.guard, environment);
+  const std::vector<char*> words = guard::array_of(command), variables = guard::array_of(environment);
   std::array<int, 2> ends{-1, -1};
   const bool is_connected = ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0;
   const Descriptor keepers_end(ends[1]);
-  KeptJob kept{.command = words.data(), .given = given.get(), .line = ends[1]};
+  KeptJob kept{.command = words.data(), .environment = variables.data(), .given = given.get(), .line = ends[1]};
   sigset_t all;
   sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &kept.signal_mask);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "estimator/process/scratch.h"
+#include "guard/store.h"
 
 namespace steptime {
 
@@ -42,6 +43,7 @@ struct ChildJob {
   std::string python = default_python();
   std::string module;  // of the package; its main() is called
   std::vector<std::string> arguments;
+  const guard::Store* guard = nullptr;  // which the child and all its descendants join
   // If set, it is given each line that the child writes to descriptor 3.
   std::function<void(const std::string&)> on_line;
   double most_silence_seconds = 0;  // between two such lines; 0 for no limit

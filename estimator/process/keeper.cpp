@@ -9,13 +9,12 @@
 
 #include <array>
 #include <chrono>
-#include <fstream>
 #include <optional>
 #include <set>
-#include <sstream>
 
 #include "estimator/process/scratch.h"
-#include "tracer/file_guard/guard.h"
+#include "guard/disk.h"
+#include "guard/processes.h"
 
 namespace steptime {
 namespace {
@@ -37,7 +36,7 @@ pid_t start_kept(const KeptJob& job, int& error) {
     ::dup2(STDERR_FILENO, STDOUT_FILENO);
     if (job.given >= 0) ::fcntl(::dup2(job.given, given_descriptor), F_SETFD, 0);
     ::sigprocmask(SIG_SETMASK, &job.signal_mask, nullptr);
-    ::execvp(job.command[0], job.command);
+    ::execvpe(job.command[0], job.command, job.environment);
     std::ignore = ::write(report, &errno, sizeof(errno));
     ::_exit(1);
   }
@@ -48,39 +47,9 @@ pid_t start_kept(const KeptJob& job, int& error) {
 
 // Such as locks, and the ends of pipes, which must go when steptime or the child does.
 void close_inherited(int except) {
-  for (const std::string& number : file_guard::names_in("/proc/self/fd")) {
+  for (const std::string& number : guard::names_in("/proc/self/fd")) {
     if (const int descriptor = std::stoi(number); descriptor > STDERR_FILENO && descriptor != except)
       ::close(descriptor);
-  }
-}
-
-std::vector<pid_t> own_children() {
-  std::vector<pid_t> children;
-  for (const std::string& process : file_guard::names_in("/proc")) {
-    if (process[0] > '9') continue;
-    std::string text;
-    std::getline(std::ifstream("/proc/" + process + "/stat"), text, '\0');
-    char state = 0;
-    pid_t parent = 0;
-    std::istringstream(text.substr(text.rfind(')') + 1)) >> state >> parent;
-    if (parent == ::getpid()) children.push_back(std::stoi(process));
-  }
-  return children;
-}
-
-// Orphans become this process's children, whatever session they are in, so each generation is found in its turn.
-void end_descendants() {
-  constexpr int pause_us = 5000;
-  const auto deadline = KeeperClock::now() + grace_for_leftovers;
-  std::set<pid_t> asked;
-  for (pid_t ended = 0; (ended = ::waitpid(-1, nullptr, WNOHANG)) >= 0;) {
-    if (ended > 0) continue;
-    if (KeeperClock::now() > deadline + (5 * grace_after_signal)) return;  // it is another user's, or stuck in a driver
-    for (const pid_t child : own_children()) {
-      if (asked.insert(child).second) ::kill(child, SIGTERM);
-      if (KeeperClock::now() > deadline) ::kill(child, SIGKILL);
-    }
-    ::usleep(pause_us);
   }
 }
 
@@ -111,11 +80,29 @@ int wait_relaying(pid_t child, int line) {
 
 }  // namespace
 
+void adopt_orphans() { ::prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+// Orphans become this process's children, whatever session they are in, so each generation is found in its turn.
+void end_descendants() {
+  constexpr int pause_us = 5000;
+  const auto deadline = KeeperClock::now() + grace_for_leftovers;
+  std::set<pid_t> asked;
+  for (pid_t ended = 0; (ended = ::waitpid(-1, nullptr, WNOHANG)) >= 0;) {
+    if (ended > 0) continue;
+    if (KeeperClock::now() > deadline + (5 * grace_after_signal)) return;  // it is another user's, or stuck in a driver
+    for (const guard::Process& process : guard::all_processes()) {
+      if (process.parent != ::getpid()) continue;
+      if (asked.insert(process.id).second) ::kill(process.id, SIGTERM);
+      if (KeeperClock::now() > deadline) ::kill(process.id, SIGKILL);
+    }
+    ::usleep(pause_us);
+  }
+}
+
 void keep(const KeptJob& job) noexcept {
-  const file_guard::Unguarded own_calls;
   std::ignore = std::signal(SIGCHLD, SIG_DFL);
-  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-  ::prctl(PR_SET_NAME, "child-keeper");  // beyond the reach of `killall steptime`
+  adopt_orphans();
+  ::prctl(PR_SET_NAME, guard::keeper_name);  // beyond the reach of `killall steptime`
   KeeperReport report;
   const pid_t child = start_kept(job, report.start_error);
   ::setsid();  // and of a signal to the process group

@@ -7,9 +7,9 @@
 
 #include <cstring>
 
+#include "guard/downloads.h"
 #include "steptime/error.h"
 #include "steptime/files.h"
-#include "tracer/file_guard/records.h"
 
 namespace steptime {
 namespace fs = std::filesystem;
@@ -22,29 +22,48 @@ fs::path lock_in(const fs::path& folder) {
   return folder / fmt::format("in-use-on-{}", machine.nodename);
 }
 
-fs::path new_scratch_folder() {
-  remove_abandoned_scratch();
-  std::string pattern = fs::absolute(fs::temp_directory_path() / "steptime-XXXXXX");
-  if (::mkdtemp(pattern.data()) == nullptr)
-    throw InputError(fmt::format("cannot create {}: {}", pattern, std::strerror(errno)));
-  return fs::canonical(pattern);
+bool is_own_folder(const fs::path& path) {
+  struct stat status{};
+  return ::lstat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == ::getuid();
 }
 
-void remove_scratch(const fs::path& folder) {
-  file_guard::Records(folder / guard_folder).remove();
-  std::error_code ignored;
-  fs::remove_all(folder, ignored);
+fs::path new_scratch_folder(const std::string& shared_name) {
+  remove_abandoned_scratch();
+  std::string path =
+      fs::absolute(fs::temp_directory_path() / ("steptime-" + (shared_name.empty() ? "XXXXXX" : shared_name)));
+  const bool is_there = shared_name.empty() ? ::mkdtemp(path.data()) != nullptr
+                                            : ::mkdir(path.c_str(), S_IRWXU) == 0 || is_own_folder(path);
+  if (!is_there)
+    throw InputError(fmt::format("cannot create {}: {}; TMPDIR names another place", path, std::strerror(errno)));
+  return fs::canonical(path);
+}
+
+void remove_if_unused(const fs::path& folder, const Descriptor& lock) {
+  if (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return;
+  guard::keep_downloads(folder);
+  guard::remove_tree(folder);
 }
 
 }  // namespace
 
-// The lock gets its name once it is held.
-Scratch::Scratch()
-    : path_(new_scratch_folder()), lock_(::open((path_ / "lock").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)) {
-  if (::flock(lock_.get(), LOCK_EX) == 0) fs::rename(path_ / "lock", lock_in(path_));
+Scratch::Scratch(const std::string& shared_name) : path_(new_scratch_folder(shared_name)), in_use_(mark_in_use()) {}
+
+Scratch::~Scratch() { remove_if_unused(path_, in_use_); }
+
+Descriptor Scratch::take_turn() const {
+  Descriptor folder(::open(path_.c_str(), O_RDONLY | O_CLOEXEC));
+  ::flock(folder.get(), LOCK_EX);
+  return folder;
 }
 
-Scratch::~Scratch() { remove_scratch(path_); }
+// The lock gets its name once it is held, or the folder could be taken for an abandoned one.
+Descriptor Scratch::mark_in_use() const {
+  const Descriptor turn = take_turn();
+  const fs::path file = fs::exists(lock_in(path_)) ? lock_in(path_) : path_ / "lock";
+  Descriptor lock(::open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR));
+  if (::flock(lock.get(), LOCK_SH) == 0) fs::rename(file, lock_in(path_));
+  return lock;
+}
 
 void Scratch::rethrow_input_error() const {
   if (const fs::path message = path_ / "input-error"; fs::exists(message)) throw InputError(read_text(message));
@@ -53,12 +72,9 @@ void Scratch::rethrow_input_error() const {
 void remove_abandoned_scratch() {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(fs::temp_directory_path(ignored), ignored)) {
-    struct stat status{};
-    if (!entry.path().filename().string().starts_with("steptime-") || ::lstat(entry.path().c_str(), &status) != 0 ||
-        !S_ISDIR(status.st_mode) || status.st_uid != ::getuid())
-      continue;
-    const Descriptor lock(::open(lock_in(entry).c_str(), O_WRONLY | O_CLOEXEC));
-    if (lock && ::flock(lock.get(), LOCK_EX | LOCK_NB) == 0) remove_scratch(fs::canonical(entry, ignored));
+    if (!entry.path().filename().string().starts_with("steptime-") || !is_own_folder(entry)) continue;
+    if (const Descriptor lock(::open(lock_in(entry).c_str(), O_RDWR | O_CLOEXEC)); lock)
+      remove_if_unused(fs::canonical(entry, ignored), lock);
   }
 }
 

@@ -1,12 +1,12 @@
 #include "estimator/run/input.h"
 
+#include <elf.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <iostream>
 
 #include "costmodel/tpu.h"
-#include "estimator/run/launch_lines.h"
 #include "estimator/run/profile_pricing.h"
 #include "steptime/files.h"
 #include "steptime/report.h"
@@ -16,12 +16,13 @@ namespace fs = std::filesystem;
 
 // By its ending where that tells; else by its first character, since no script begins with a brace.
 bool looks_like_script(const std::string& path) {
-  const fs::path ending = fs::path(path).extension();
-  if (ending == ".py" || ending == ".ipynb" || names_no_file(path)) return true;
+  std::string ending = fs::path(path).extension();
+  std::ranges::transform(ending, ending.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  if (ending == ".py" || ending == ".ipynb" || ending == ".sh" || names_no_file(path)) return true;
   if (ending == ".json" || ending == ".gz" || !fs::is_regular_file(path)) return false;
+  if (const std::string start = start_of_file(path); start.starts_with("#!") || start.starts_with(ELFMAG)) return true;
   if (is_profile(path)) return false;
   const std::string text = read_text(path);
-  refuse_shell_script(path, text);
   const std::size_t first = text.find_first_not_of(" \t\r\n");
   if (text.find('\0') != std::string::npos) throw InputError(fmt::format("{}: neither a script nor a trace", path));
   return first != std::string::npos && text[first] != '{' && text[first] != '[';
@@ -29,7 +30,7 @@ bool looks_like_script(const std::string& path) {
 
 Input::Input(Script script) : script_(std::move(script)), is_script_(looks_like_script(script_.path)) {
   if (is_script_) {
-    if (!names_no_file(script_.path)) std::ignore = read_text(script_.path);  // a missing one is named at once
+    if (!names_no_file(script_.path)) std::ignore = start_of_file(script_.path);  // a missing one is named at once
     return;
   }
   // A pipe can be read only once, so it is not looked into.

@@ -20,7 +20,7 @@ class Runs {
  public:
   // `worlds` has one for each count of GPUs that will be asked for.
   Runs(Script script, std::map<int, World> worlds)
-      : script_(std::move(script)), worlds_(std::move(worlds)), server_(script_.path) {}
+      : script_(std::move(script)), worlds_(std::move(worlds)), server_(script_) {}
 
   Traced trace(const Arguments& arguments, const GpuIdentity& gpu, int gpus) {
     if (gpus > 0 && script_.world != worlds_.at(gpus)) {
@@ -28,7 +28,6 @@ class Runs {
       runs_.clear();  // a plan finishes each count before the next
     }
     SignalRelay::throw_if_interrupted();
-    gpu_ = gpu.id;
     Run& run = run_with(arguments);
     if (const auto known = run.errors.find(gpu.capability.major); known != run.errors.end())
       return {.error = known->second};
@@ -49,7 +48,9 @@ class Runs {
     return {.error = run.errors[gpu.capability.major] = error};
   }
 
-  void show_progress(std::size_t done, std::size_t total) { progress_ = fmt::format("[{}/{}]", done + 1, total); }
+  void show_progress(std::size_t done, std::size_t total) {
+    server_.set_progress(fmt::format("[{}/{}]", done + 1, total));
+  }
   [[nodiscard]] bool script_failed() const { return script_failed_; }
 
  private:
@@ -69,11 +70,7 @@ class Runs {
     }
     Script script = script_;
     script.arguments.insert(script.arguments.end(), arguments.begin(), arguments.end());
-    script.runner =
-        [this, words = printable(fmt::format("{} {}", script.path, fmt::join(arguments, " ")))](const Arguments& run) {
-          std::cerr << fmt::format("steptime: {} tracing {} for {}\n", progress_, words, printable(gpu_));
-          return server_.run(run);
-        };
+    script.server = &server_;
     Input input(std::move(script));
     if (!input.can_be_priced()) throw InputError("the file holds no shapes; profile with record_shapes=True");
     if (runs_.size() == most_kept) runs_.pop_back();
@@ -84,8 +81,6 @@ class Runs {
   std::map<int, World> worlds_;
   TraceServer server_;
   std::list<Run> runs_;  // the most recently used first
-  std::string progress_;
-  std::string gpu_;
   bool script_failed_ = false;
 };
 

@@ -1,58 +1,50 @@
 #include "estimator/run/trace_server.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <array>
 #include <cstring>
+#include <iostream>
 
 #include "steptime/error.h"
+#include "steptime/report.h"
 
 namespace steptime {
-namespace {
 
-bool send_all(int socket, std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t sent = ::send(socket, text.data(), text.size(), MSG_NOSIGNAL);
-    if (sent < 0 && errno != EINTR) return false;
-    if (sent > 0) text.remove_prefix(sent);
+std::shared_ptr<const Sandbox> TraceServer::fresh_sandbox() {
+  if (sandbox_) {
+    sandbox_->clear();
+  } else {
+    sandbox_ = std::make_shared<Sandbox>(permissions_);
   }
-  return true;
+  return sandbox_;
 }
 
-// Empty where the other end has gone.
-std::string receive_line(int socket) {
-  std::string line;
-  while (!line.ends_with('\n')) {
-    char c = 0;
-    const ssize_t count = ::read(socket, &c, 1);
-    if (count == 0 || (count < 0 && errno != EINTR)) return "";
-    if (count > 0) line += c;
-  }
-  return line;
-}
-
-}  // namespace
-
-ChildEnd TraceServer::run(const std::vector<std::string>& arguments) {
+ChildEnd TraceServer::run(const Script& script, const GpuIdentity& gpu) {
   SignalRelay::throw_if_interrupted();
+  const std::string words = fmt::format("{} {} for {}", script.path, fmt::join(script.arguments, " "), gpu.id);
+  std::cerr << fmt::format("steptime: {} tracing {}\n", progress_, printable(words));
   if (!server_) {
     std::array<int, 2> ends{};
     if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
       throw InputError(fmt::format("cannot connect to Python: {}", std::strerror(errno)));
     }
     socket_ = std::make_unique<Descriptor>(ends[0]);
-    server_ = std::make_unique<Child>(ChildJob{.module = "_trace_server", .arguments = {script_}}, Descriptor(ends[1]));
+    const ChildJob job{
+        .module = "_trace_server", .arguments = {path_, sandbox_->run_folder()}, .guard = &sandbox_->store()};
+    server_ = std::make_unique<Child>(job, Descriptor(ends[1]));
   }
-  std::string request;
-  for (const std::string& argument : arguments) (request += argument) += '\0';
   const long kills = memory_kills();
-  const int socket = socket_->get();
-  const std::string answer =
-      send_all(socket, fmt::format("{}\n{}", request.size(), request)) ? receive_line(socket) : "";
-  const ChildEnd end = answer.empty() ? server_->wait() : child_end(std::stoi(answer), kills);
-  if (answer.empty()) server_.reset();
+  ::send(socket_->get(), "r", 1, MSG_NOSIGNAL);
+  int wait_status = 0;
+  ssize_t received = 0;
+  while ((received = ::recv(socket_->get(), &wait_status, sizeof(wait_status), MSG_WAITALL)) < 0 && errno == EINTR) {
+  }
+  const bool has_answered = received == sizeof(wait_status);
+  const ChildEnd end = has_answered ? child_end(wait_status, kills) : server_->wait();
+  if (!has_answered) server_.reset();
   SignalRelay::throw_if_interrupted();
   return end;
 }

@@ -5,21 +5,28 @@
 #include <string>
 #include <vector>
 
-#include "estimator/process/child_process.h"
+#include "estimator/run/script.h"
 
 namespace steptime {
 
 // While one exists, an interrupt stops the run in progress and is reported by the next call. One at a time.
 class TraceServer {
  public:
-  explicit TraceServer(std::string script) : script_(std::move(script)) {}
+  explicit TraceServer(const Script& script) : path_(script.path), permissions_(script.permissions) {}
 
-  // Fits Script::runner. Throws Interrupted or InputError.
-  [[nodiscard]] ChildEnd run(const std::vector<std::string>& arguments);
+  // The one that the next run will have, cleared of the last one's changes.
+  [[nodiscard]] std::shared_ptr<const Sandbox> fresh_sandbox();
+  // For the request that is now in the sandbox. Throws Interrupted or InputError.
+  [[nodiscard]] ChildEnd run(const Script& script, const GpuIdentity& gpu);
+  // What each run is announced with.
+  void set_progress(std::string progress) { progress_ = std::move(progress); }
 
  private:
-  std::string script_;
+  std::string path_;
+  Permissions permissions_;
+  std::string progress_;
   SignalRelay relay_;
+  std::shared_ptr<const Sandbox> sandbox_;
   std::unique_ptr<Descriptor> socket_;
   std::unique_ptr<Child> server_;
 };

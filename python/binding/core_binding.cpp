@@ -1,5 +1,4 @@
 // The functions that need no torch.
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -8,12 +7,12 @@
 #include "costmodel/rules/triton_kernel.h"
 #include "estimator/plan/layouts.h"
 #include "estimator/plan/model_options.h"
+#include "estimator/process/keeper.h"
 #include "estimator/run/estimators.h"
 #include "estimator/run/profile_pricing.h"
 #include "python/binding/seam.h"
 #include "steptime/files.h"
 #include "steptime/report.h"
-#include "tracer/file_guard/guard.h"
 #include "tracer/format/json_writer.h"
 
 steptime::LastCall& steptime::last_call() {
@@ -23,7 +22,9 @@ steptime::LastCall& steptime::last_call() {
 
 namespace steptime::core_api {
 
-using file_guard::Unguarded;
+namespace {
+Sandbox* own_sandbox = nullptr;  // no destructor at exit: a fork's would remove it too
+}  // namespace
 
 extern "C" {
 
@@ -59,37 +60,52 @@ const char* steptime_layers_by_stage(std::int64_t layers, int stages) {
 }
 
 void steptime_write_file(const char* path, const char* text) {
-  const Unguarded own_files;
   attempt([&] { write_atomically(path, text); });
 }
 
-// An exception that native code lets out of a destructor or a thread would abort the process. This leaves its cause in
-// the scratch folder instead: see python/steptime/_script_run.py.
-void steptime_explain_aborts(const char* scratch) noexcept {
-  static const std::string input_error = std::string(scratch) + "/input-error";
-  static const std::string script_error = std::string(scratch) + "/script-error";
+void steptime_leave_outcome(const char* folder, Ending ending, const char* message) noexcept {
+  leave_outcome(folder, ending, message);
+}
+
+void steptime_explain_aborts(const char* outcome_folder) noexcept {
+  static const std::string folder = outcome_folder;
   static const pid_t process = ::getpid();
   static const std::terminate_handler usual = std::set_terminate([] {
     if (!std::current_exception() || ::getpid() != process) usual();
-    const auto leave = [](const std::string& file, std::string_view cause, std::string_view detail) {
-      const int descriptor = ::creat(file.c_str(), S_IRUSR | S_IWUSR);  // a stream would need memory
-      for (const std::string_view text : {cause, detail.substr(0, detail.find('\n'))})
-        std::ignore = ::write(descriptor, text.data(), text.size());
-    };
+    const auto first_line = [](std::string_view text) { return text.substr(0, text.find('\n')); };
     try {
       std::rethrow_exception(std::current_exception());
     } catch (const std::bad_alloc&) {
-      leave(input_error, "this machine ran out of memory; the GPU is not the cause", "");
+      leave_outcome(folder.c_str(), Ending::input_error, "this machine ran out of memory; the GPU is not the cause");
     } catch (const InputError& refusal) {
-      leave(input_error, "", refusal.what());
+      leave_outcome(folder.c_str(), Ending::input_error, first_line(refusal.what()));
     } catch (const std::exception& error) {
-      leave(script_error, "native code failed: ", error.what());
+      leave_outcome(folder.c_str(), Ending::script_error, "native code failed: ", first_line(error.what()));
     } catch (...) {
       usual();
     }
-    ::_exit(0);
+    ::_exit(1);
   });
 }
+
+void steptime_adopt_orphans() noexcept { adopt_orphans(); }
+
+void steptime_end_descendants() { attempt(end_descendants); }
+
+const char* steptime_open_sandbox(Array<const char*> kept, bool allows_network) {
+  return attempt([&] {
+    own_sandbox = new Sandbox({.kept = {kept.begin(), kept.end()}, .allows_network = allows_network});
+    return own_sandbox->store().root();
+  });
+}
+
+void steptime_note_held_back(Trace* trace) {
+  attempt([&] {
+    if (own_sandbox != nullptr) std::ranges::move(own_sandbox->held_back(), std::back_inserter(trace->assumptions));
+  });
+}
+
+void steptime_close_sandbox() noexcept { delete std::exchange(own_sandbox, nullptr); }
 
 Trace* steptime_load_trace(const char* path) {
   return attempt([&] {
@@ -108,7 +124,6 @@ const char* steptime_trace_json(const Trace* trace) {
 void steptime_free_trace(const Trace* trace) noexcept { delete trace; }
 
 Report* steptime_estimate(const Trace* trace, EstimateArguments arguments) {
-  const Unguarded own_files;
   return attempt([&] {
     const EstimateOptions options{.estimator = arguments.estimator,
                                   .blocking_launches = arguments.blocking_launches,

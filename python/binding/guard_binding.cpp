@@ -1,83 +1,92 @@
-// The guard over files. python/steptime/_file_guard/native.py declares these.
-#include <fcntl.h>
+#include <memory>
+#include <utility>
 
-#include "estimator/process/scratch.h"
-#include "python/binding/c_call.h"
-#include "tracer/file_guard/guard.h"
+#include "guard/downloads.h"
+#include "guard/preload/imports_table.h"
+#include "guard/preload/interposing.h"
+#include "guard/preload/network_calls.h"
+#include "python/binding/guard_seam.h"
+
+namespace steptime::guard_api {
+
+using namespace guard;
 
 namespace {
 
-using namespace steptime::file_guard;
-
-steptime::Scratch* own_scratch = nullptr;  // no destructor at exit: a fork's would remove it too
-
-// As steptime::answer(), with the guard that is up. Empty where none is.
 template <class Action>
-const char* with_guard(const Action& action) {
-  const Unguarded own_calls;
-  Guard* guard = current_guard;
-  return guard != nullptr ? steptime::answer([&] { return action(*guard); }) : steptime::answer([] {});
+int with_guard(const Action& action) {
+  return either([] { return 0; },
+                [&](const Guard& guard) {
+                  action(guard);
+                  return 0;
+                });
 }
 
 }  // namespace
 
 extern "C" {
 
-// With no `scratch` folder, it makes one.
-const char* steptime_guard_begin(const char* scratch) {
-  return steptime::answer([&] {
-    if (current_guard != nullptr) throw steptime::InputError("files are already guarded in this process");
-    if (*scratch == '\0') own_scratch = new steptime::Scratch();
-    const std::filesystem::path folder = own_scratch != nullptr ? own_scratch->path() : scratch;
-    auto* const guard = new Guard(std::filesystem::canonical(folder) / steptime::guard_folder);
-    divert_file_calls();
+const char* steptime_guard_root() noexcept {
+  return current_guard != nullptr ? current_guard.load()->store.root().c_str() : nullptr;
+}
+const char* steptime_guard_cache() noexcept {
+  return current_guard != nullptr ? current_guard.load()->store.settings().cache.c_str() : nullptr;
+}
+
+bool steptime_guard_holds_back_requests() noexcept {
+  const Guard* guard = current_guard;
+  return guard != nullptr && !guard->store.settings().allows_network;
+}
+
+bool steptime_guard_is_own_port(int port) noexcept {
+  const Guard* guard = current_guard;
+  return guard != nullptr && guard->store.shared().ports.may_hold(port);
+}
+
+int steptime_guard_join(const char* root) noexcept {
+  try {
+    auto* const guard = new Guard(root);
+    divert_imports();
     current_guard = guard;
-    return guard->records.root();
-  });
+    return 0;
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    return -1;
+  }
 }
 
-void steptime_guard_end() {
-  const Guard* guard = current_guard.exchange(nullptr);
-  restore_file_calls();
-  guard->records.remove();
-  delete std::exchange(own_scratch, nullptr);
+int steptime_guard_new_libraries() noexcept {
+  return with_guard([](const Guard&) { divert_imports(); });
 }
 
-const char* steptime_guard_new_libraries() {
-  return with_guard([](const Guard&) { divert_file_calls(); });
+void steptime_guard_leave() noexcept {
+  current_guard = nullptr;
+  restore_imports();
 }
 
-void steptime_guard_seal(bool sealed) {
-  if (Guard* guard = current_guard) guard->policy.seal(sealed);
+bool steptime_guard_set_only_reads(bool only_reads) noexcept { return std::exchange(thread_only_reads, only_reads); }
+
+int steptime_guard_note_request(const char* what) noexcept {
+  return with_guard([&](const Guard& guard) { guard.store.note(HeldBack::request, what); });
 }
 
-// Returns the thread's purpose until now.
-int steptime_guard_set_purpose(int purpose) {
-  return static_cast<int>(std::exchange(thread_purpose, static_cast<Purpose>(purpose)));
-}
+void* steptime_guard_begin_download() noexcept { return std::exchange(names_written, new std::vector<std::string>()); }
 
-const char* steptime_guard_withheld(void (*take)(const char*)) {
+int steptime_guard_end_download(void* outer, const char* folder) noexcept {
+  const std::unique_ptr<std::vector<std::string>> written(
+      std::exchange(names_written, static_cast<std::vector<std::string>*>(outer)));
+  if (*folder == '\0') return 0;
   return with_guard([&](const Guard& guard) {
-    for (const std::string& name : guard.records.withheld()) take(name.c_str());
+    for (const std::string& name : *written) {
+      try {
+        if (is_within(name, folder))
+          set_download_aside(guard.store, guard.view, guard.view.find(AT_FDCWD, name, false));
+      } catch (const std::system_error& error) {
+        if (error.code().value() != ENOENT) throw;  // a draft may have gone with its folder
+      }
+    }
   });
 }
-
-// Not empty where the file is now temporary.
-const char* steptime_guard_reconsider(int descriptor, int purpose) {
-  return with_guard([&](const Guard& guard) {
-    return guard.changes.reconsider(descriptor, static_cast<Purpose>(purpose)) ? "temporary" : "";
-  });
 }
 
-// Makes a file the script's own, as one that it shares with other processes must be.
-const char* steptime_guard_adopt(const char* path) {
-  return with_guard([&](const Guard& guard) {
-    const steptime::Descriptor file(::open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0644));
-    if (file) guard.records.mark(path_of(file.get()), Mark::made);
-  });
-}
-
-const char* steptime_guard_copy(const char* from, const char* to) {
-  return with_guard([&](const Guard&) { copy_bytes(from, to); });
-}
-}
+}  // namespace steptime::guard_api

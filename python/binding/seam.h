@@ -8,6 +8,7 @@
 
 #include "python/binding/c_call.h"
 #include "steptime/operator.h"
+#include "steptime/outcome.h"
 #include "steptime/trace.h"
 #include "tracer/recording/watch.h"
 #include "tracer/virtual_gpu/host_sizes.h"
@@ -56,7 +57,18 @@ const char* steptime_why_inductor_refuses(int major, int minor);  // empty where
 const char* steptime_model_options(const char* words, int gpus);
 const char* steptime_layers_by_stage(std::int64_t layers, int stages);
 void steptime_write_file(const char* path, const char* text);
-void steptime_explain_aborts(const char* scratch) noexcept;
+
+void steptime_leave_outcome(const char* folder, Ending ending, const char* message) noexcept;
+// An exception that native code lets out of a destructor or a thread would abort the process. From now on its cause is
+// left as the process's outcome instead.
+void steptime_explain_aborts(const char* outcome_folder) noexcept;
+void steptime_adopt_orphans() noexcept;
+void steptime_end_descendants();
+
+// The Python API's sandbox. Opening it gives the folder of its store.
+const char* steptime_open_sandbox(Array<const char*> kept, bool allows_network);
+void steptime_note_held_back(Trace* trace);
+void steptime_close_sandbox() noexcept;
 
 Trace* steptime_load_trace(const char* path);
 const char* steptime_trace_json(const Trace* trace);

@@ -6,4 +6,4 @@ from ._results import Report, Trace, estimate
 from ._virtual_gpu import VirtualGpu, mark_step
 
 __all__ = ["Cost", "InputError", "Report", "Trace", "VirtualGpu", "estimate", "mark_step", "register_cost"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

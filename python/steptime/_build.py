@@ -22,6 +22,7 @@ from pathlib import Path
 import torch
 
 from ._core import CORE_LIBRARY, NATIVE, SOURCES, InputError
+from ._guard import native
 
 INCLUDES = f"-I{SOURCES}", f"-I{NATIVE / 'include'}"
 OLDEST_TORCH = "2.10"
@@ -110,8 +111,11 @@ def _compile_direct_calls(target: Path) -> None:
 
 
 def cache_folder() -> Path:
+    """The part of steptime's cache that holds compiled code. The guard lets a run write there."""
+    if (guards := native.cache()) is not None:  # a script may have changed the environment for its children
+        return Path(guards)
     cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("STEPTIME_CACHE") or Path(cache_home, "steptime")).absolute()
+    folder = Path(os.environ.get("STEPTIME_CACHE") or Path(cache_home, "steptime"), "compiled").resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -23,20 +23,6 @@ def raise_failure() -> None:
         raise error(_functions["failure_message"]())
 
 
-def checked(reply: bytes) -> str:
-    """The text of a reply (see python/binding/c_call.h), or the error that it holds."""
-    text = reply[1:].decode(errors="replace")
-    if reply.startswith(b"k"):
-        return text
-    raise InputError(text) if reply.startswith(b"i") else RuntimeError(text)
-
-
-def declare(source: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
-    function = source[f"steptime_{name}"]
-    function.restype, function.argtypes = result, arguments
-    return function
-
-
 library = ctypes.CDLL(str(CORE_LIBRARY))
 _functions = SEAM.bind(library, "core_api", raise_failure)
 _last_failure = ctypes.PyDLL(str(CORE_LIBRARY)).steptime_failure  # this one keeps Python's lock, as the tracer's do

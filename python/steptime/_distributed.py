@@ -10,35 +10,19 @@ import os
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from . import _tracer
 from ._core import InputError
+from ._launchers import OWN_RANK, rank_variables, torchrun_variables
 from ._patches import Patches
 from ._ranks import Ranks
+from ._request import World
 from ._source import location
 
 _BACKEND_CONFIGS = {"nccl": "cuda:nccl", "gloo": "cpu:gloo,cuda:gloo", "undefined": "cpu:gloo,cuda:nccl"}
-
-
-class World(NamedTuple):
-    gpus: int = 1
-    gpus_per_node: int = 1
-
-
-def _rank_variables(world: World, rank: int) -> dict[str, int]:
-    node, local = divmod(rank, world.gpus_per_node)
-    return {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": node}
-
-
-def torchrun_variables(world: World) -> dict[str, str]:
-    counts = {"WORLD_SIZE": world.gpus, "LOCAL_WORLD_SIZE": world.gpus_per_node, "ROLE_WORLD_SIZE": world.gpus}
-    counts["GROUP_WORLD_SIZE"] = world.gpus // world.gpus_per_node
-    counts |= _rank_variables(world, 0) | {"TORCHELASTIC_RESTART_COUNT": 0}
-    rendezvous = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": "steptime"}
-    return {name: str(count) for name, count in counts.items()} | rendezvous
 
 
 def _offer_variables(patches: Patches, variables: dict[str, str]) -> None:
@@ -58,7 +42,7 @@ def _offer_variables(patches: Patches, variables: dict[str, str]) -> None:
 
 
 def _fork_when_asked_for_rank(patches: Patches, world: World, ranks: Ranks) -> None:
-    names = set(_rank_variables(world, 0))
+    names = set(rank_variables(world, 0))
     kind = type(os.environ)
     look_up = kind.__getitem__
 
@@ -69,7 +53,7 @@ def _fork_when_asked_for_rank(patches: Patches, world: World, ranks: Ranks) -> N
         return look_up(environment, name)
 
     def become(rank: int, _folder: object) -> None:
-        os.environ.update({name: str(number) for name, number in _rank_variables(world, rank).items()})
+        os.environ.update(rank_variables(world, rank) | {OWN_RANK: str(rank)})
 
     patches.set(kind, "__getitem__", fork_and_look_up)
     ranks.on_start.append(become)
@@ -157,11 +141,12 @@ def _spawn_own_rank(patches: Patches, world: World, own_rank: Callable[[], int])
     patches.set(torch.multiprocessing, "start_processes", start)
 
 
-def simulate_world(patches: Patches, world: World, ranks: Ranks | None) -> None:
+def simulate_world(patches: Patches, world: World, ranks: Ranks | None, is_launched: bool) -> None:
+    """`is_launched` says that a launcher started this process, which then has its variables on one GPU too."""
     _tracer.set_world(*world)
     variables = torchrun_variables(world)
     for name, value in variables.items():
-        patches.set_environment(name, value if world.gpus > 1 else None)
+        patches.set_environment(name, value if world.gpus > 1 or is_launched else None)
     if world.gpus == 1:
         _offer_variables(patches, variables)
     elif ranks:

@@ -131,8 +131,8 @@ class StepHooks:
         patches.callback(register_optimizer_step_post_hook(self._after_update).remove)
 
     def boundary(self, rule: StepRule, key: int) -> None:
-        if not _process.is_traced():  # in a DataLoader's worker
-            return
+        if not _process.is_traced() and not (rule > StepRule.FORWARD and _process.adopt_fork()):
+            return  # as in a DataLoader's worker
         if self.captured is not None:
             self.captured.append((rule, key))
         directive = _tracer.boundary(rule, key)
@@ -143,6 +143,10 @@ class StepHooks:
             self._watch_state = state
             self.label_memory()
         self.obey(directive)
+
+    @property
+    def has_trained(self) -> bool:
+        return any(rule > StepRule.FORWARD for rule in self._rules_seen)
 
     def stop(self) -> None:
         """Stops the script where the watch says so between two boundaries: at a batch, or at a sleep."""

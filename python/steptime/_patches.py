@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 
@@ -34,10 +36,28 @@ class Patches(contextlib.ExitStack):
         wrapped = functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
         self.set(owner, name, type(before)(wrapped) if isinstance(before, classmethod | staticmethod) else wrapped)
 
+    def wrap_everywhere(self, module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
+        """Likewise for a module's function, and in every module that has imported it, under whatever name."""
+        original = getattr(module, name)
+        wrapped = functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        if getattr(module.__spec__, "_initializing", False):  # nothing can have imported it yet
+            setattr(module, name, wrapped)
+        else:
+            _rebind(original, wrapped)
+        self.callback(_rebind, wrapped, original)  # a fresh search also finds the modules that were imported meanwhile
+
     def set_environment(self, name: str, value: str | None) -> None:
         """None unsets the variable."""
         self.callback(_put_in_environment, name, os.environ.get(name))
         _put_in_environment(name, value)
+
+
+def _rebind(old: object, new: object) -> None:
+    for module in list(sys.modules.values()):
+        # type() and object's lookup, because lazy modules import on any attribute access.
+        if issubclass(type(module), ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")
+            namespace.update({name: new for name, value in list(namespace.items()) if value is old})
 
 
 def _put_in_environment(name: str, value: str | None) -> None:

@@ -11,7 +11,6 @@ import sys
 import types
 from pathlib import Path
 
-from . import _tracer
 from ._core import InputError
 
 MODULE_PREFIX = "module:"
@@ -82,9 +81,22 @@ def _notebook_code(path: str) -> list[types.CodeType]:
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
         codes.append(_compiled(_cell_source(source, skipped), name))
     if skipped:
+        from . import _tracer
+
         names = ", ".join(dict.fromkeys(skipped))
         _tracer.assume("script", f"The notebook's shell commands and magics were not run: {names}.")
     return codes
+
+
+def is_python(name: str) -> bool:
+    """Whether it can run in this interpreter, unlike a shell script or a compiled program."""
+    if name.startswith(MODULE_PREFIX) or name.lower().endswith((".py", ".ipynb")):
+        return True
+    with open(name, "rb") as program:
+        first_line = program.readline(256)
+    if first_line.startswith(b"#!"):
+        return b"python" in first_line
+    return not first_line.startswith(b"\x7fELF") and not name.lower().endswith((".sh", ".bash", ".sbatch", ".slurm"))
 
 
 def load_program(argv: list[str]) -> tuple[list[types.CodeType], types.ModuleType]:
@@ -95,7 +107,7 @@ def load_program(argv: list[str]) -> tuple[list[types.CodeType], types.ModuleTyp
         return [_module_code(argv[0].removeprefix(MODULE_PREFIX), main)], main
     path = os.path.abspath(argv[0])
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    if path.endswith(".ipynb"):
+    if path.lower().endswith(".ipynb"):
         os.chdir(os.path.dirname(path))  # as Jupyter does
         vars(main)["display"] = print
         return _notebook_code(path), main

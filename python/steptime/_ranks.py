@@ -19,9 +19,9 @@ POLL_SECONDS = 0.02
 
 
 class Ranks:
-    """`on_start` is called in each new rank's process, with its number and its folder."""
+    """`folder` gives the place for their mail. `on_start` is called in each new rank, with its number and folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Callable[[], Path]) -> None:
         self._folder = folder
         self.on_start: list[Callable[[int, Path], None]] = []
         self.rank = 0
@@ -31,7 +31,7 @@ class Ranks:
         if self.has_forked or not _process.is_traced() or threading.current_thread() is not threading.main_thread():
             return self.rank
         self.has_forked = True
-        folder, first, numbers = os.fsencode(self._folder), os.getpid(), random.getstate()
+        folder, first, numbers = os.fsencode(self._folder()), os.getpid(), random.getstate()
         sys.stdout.flush()
         if os.fork() == 0:
             self.rank = _tracer.serve_ranks(folder, first)
@@ -39,7 +39,7 @@ class Ranks:
             torch.set_num_threads(1)  # OpenMP's pool does not survive one
             _process.claim()
             for start in self.on_start:
-                start(self.rank, self._folder / str(self.rank))
+                start(self.rank, Path(os.fsdecode(folder), str(self.rank)))
         _tracer.open_mail(folder, self.rank)
         return self.rank
 

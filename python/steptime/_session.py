@@ -1,8 +1,7 @@
-"""One use of the virtual GPU: the tracer, the patches to torch, and the guard over files."""
+"""One use of the virtual GPU: the tracer, and the patches to torch and other libraries."""
 
 import json
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -15,20 +14,19 @@ from ._cuda.data_parallel import run_data_parallel
 from ._cuda.graphs import patch_cuda_graphs
 from ._cuda.surface import patch_cuda
 from ._data_loading import watch_data_loaders
-from ._distributed import World, simulate_world
-from ._file_guard import FileGuard
+from ._distributed import simulate_world
 from ._foreign_kernels import watch_foreign_kernels
 from ._hooks import StepHooks
 from ._host_subclasses import watch_host_subclass
 from ._patches import Patches
 from ._pipelines import run_pipelines
 from ._ranks import Ranks
+from ._request import World
 from ._source import locator
+from ._sparse_files import leave_holes_in_checkpoints
 from ._stand_ins import install_stand_ins
 from ._tracer import Directive, StepRule
 from ._triton import watch_triton
-
-PATHS_NAMED = 5
 
 
 class Session:
@@ -38,16 +36,15 @@ class Session:
         self,
         gpu: dict[str, Any],
         overrides: Mapping[str, float],
-        scratch: Path | None = None,
         world: World | None = None,
         compile_request: str = "",
     ) -> None:
         self._gpu = gpu
         self.world = world or World()
         self.ranks: Ranks | None = None  # where others can be started
+        self.is_launched = False  # by torchrun or its like
         self.compiler = Compiler(gpu, compile_request)
         self._overrides = overrides
-        self.files = FileGuard(_tracer.allocated_bytes, _tracer.gpu_used, scratch)
         self._patches = Patches()
         self._in_explicit_step = False
         self.hooks = StepHooks(obey=lambda directive: None, compiler=self.compiler)
@@ -72,14 +69,14 @@ class Session:
             self.hooks.install(patches)
             self.compiler.install(patches)
             patch_cuda_graphs(patches, self.hooks)
-            simulate_world(patches, self.world, self.ranks)
+            simulate_world(patches, self.world, self.ranks, self.is_launched)
             run_pipelines(patches, self.hooks, self.ranks)
             run_data_parallel(patches, self.hooks)
             watch_data_loaders(patches, self.hooks.stop)
             watch_foreign_kernels(patches)
             watch_triton(patches)
             adapt_libraries(patches, self.hooks)
-            patches.enter_context(self.files)
+            leave_holes_in_checkpoints(patches)
             patches.set(Session, "current", self)
         except BaseException:
             patches.close()
@@ -119,11 +116,6 @@ class Session:
 
     def finish(self, source: str) -> int:
         """The handle of the trace of the steps so far."""
-        if withheld := self.files.withheld:
-            more = f" and {len(withheld) - PATHS_NAMED} more" if len(withheld) > PATHS_NAMED else ""
-            paths = ", ".join(withheld[:PATHS_NAMED]) + more
-            message = f"Traced weights are made up, so nothing was saved to, or removed from: {paths}."
-            _tracer.assume("files", message, warning=True)
         if torch.backends.cuda.matmul.fp32_precision == "bfx9":
             message = "float32 products are priced as usual; emulating them in bfloat16 (bfx9) can be faster."
             _tracer.assume("dtype", message, warning=True)

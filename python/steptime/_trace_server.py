@@ -1,7 +1,7 @@
 """Traces one script many times for `steptime plan`, in a fork each time, so that its libraries are imported once.
 
-Its argument is the script, and its descriptor 3 a socket. A request is the arguments of _runner, each ended by a NUL,
-after a line that gives their length in bytes. The answer is a line with the fork's wait status.
+Its arguments are the script and the run's folder, and its descriptor 3 is a socket. Each byte there asks it to run the
+request that is then in the folder. It answers with the fork's wait status, as a C int.
 """
 
 import ast
@@ -11,13 +11,13 @@ import importlib
 import os
 import signal
 import socket
+import struct
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
-LINES_SHOWN = 40
+from . import _core
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 # What each library goes on to import once a model is built and trained.
@@ -68,7 +68,7 @@ def _import_ahead(script: str) -> None:
         if hasattr(type(value), "cache_clear"):
             value.cache_clear()
     with contextlib.suppress(Exception):
-        importlib.import_module("._session", __package__)
+        importlib.import_module("._virtual_run", __package__)
     gc.freeze()  # so that the forks neither scan nor copy all this
 
 
@@ -81,28 +81,20 @@ def _wait_for(child: int) -> int:
     return os.waitpid(child, 0)[1]
 
 
-def _show_end_of(output: BinaryIO) -> None:
-    output.seek(max(output.seek(0, os.SEEK_END) - 2**16, 0))
-    sys.stderr.buffer.writelines(output.readlines()[-LINES_SHOWN:])
-    sys.stderr.flush()
-
-
-def _serve(connection: socket.socket) -> list[str]:
-    """Returns only in a fork, with the arguments of its run."""
-    with connection, connection.makefile("rb") as requests:
-        while length := requests.readline():
-            arguments = [os.fsdecode(word) for word in requests.read(int(length)).split(b"\0")[:-1]]
-            with tempfile.TemporaryFile() as output:  # the script's, which matters only if it fails
-                if (child := os.fork()) == 0:
+def _serve(connection: socket.socket, run_folder: Path) -> None:
+    """Returns only in a fork."""
+    with connection:
+        while connection.recv(1):
+            if (child := os.fork()) == 0:
+                with open(run_folder / "output", "wb") as output:  # it is shown only if the script fails
                     for descriptor in (1, 2):
                         os.dup2(output.fileno(), descriptor)
-                    signal.signal(signal.SIGINT, signal.default_int_handler)
-                    return arguments
-                status = _wait_for(child)
-                if not any(Path(arguments[0], name).exists() for name in ("trace.json", "compile-error")):
-                    _show_end_of(output)
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                return
+            status = _wait_for(child)
+            _core.end_descendants()  # before they can meddle in the next run
             with contextlib.suppress(OSError):
-                connection.sendall(b"%d\n" % status)
+                connection.sendall(struct.pack("i", status))
     os._exit(0)
 
 
@@ -111,7 +103,8 @@ def main() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     connection = socket.socket(fileno=3)
-    _import_ahead(sys.argv[1])
+    _core.adopt_orphans()
+    _import_ahead(sys.argv.pop(1))
     sys.stdout.flush()
-    sys.argv[1:] = _serve(connection)
+    _serve(connection, Path(sys.argv[1]))
     _runner.main()

@@ -3,11 +3,13 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from . import _core
 from ._core import InputError
+from ._patches import Patches
+from ._request import World
 from ._results import PathLike, Trace
 
 if TYPE_CHECKING:
@@ -20,6 +22,9 @@ class VirtualGpu:
     `gpu` is a name or a device file. `assume` gives the value, or the share of its input's size, to take at
     source lines where the result depends on data, as in {"train.py:42": 0.15}. With `gpus` above 1, this process is
     rank 0 of that many, in nodes of `gpus_per_node` (by default, up to 8).
+
+    What the block does to files is discarded, except in the folders of `keep`, and nothing is sent without
+    `allow_network`.
     """
 
     def __init__(
@@ -29,25 +34,33 @@ class VirtualGpu:
         *,
         assume: Mapping[str, float] | None = None,
         gpus_per_node: int | None = None,
+        keep: Sequence[PathLike] | PathLike = (),
+        allow_network: bool = False,
     ) -> None:
         name = os.fspath(gpu)
         self._identity = json.loads(_core.find_gpu(name, gpus))
         self._gpu = os.path.abspath(name) if name.endswith(".json") or os.sep in name else name
-        self._world = gpus, _core.gpus_per_node(gpus, gpus_per_node or 0)
+        self._world = World(gpus, _core.gpus_per_node(gpus, gpus_per_node or 0))
         self._assume = dict(assume or {})
+        self._keep = [os.path.abspath(folder) for folder in ([keep] if isinstance(keep, str | os.PathLike) else keep)]
+        self._allow_network = allow_network
         self._session: Session | None = None
+        self._patches = Patches()
 
     def __enter__(self) -> "VirtualGpu":
-        from ._distributed import World
+        from ._guard.in_process import guard_this_process
         from ._session import Session
 
-        self._session = Session(self._identity, self._assume, world=World(*self._world)).__enter__()
+        with Patches() as patches:
+            session = Session(self._identity, self._assume, self._world).__enter__()
+            patches.callback(session.close)
+            guard_this_process(patches, self._keep, self._allow_network)
+            patches.set(self, "_session", session)
+            self._patches = patches.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            session.close()
+        self._patches.close()
 
     def trace(self, step: Callable[[], object], *, watch: int = 0) -> Trace:
         """Call step() until it is steady, and at least `watch` times, and record one call, or a few that differ."""
@@ -55,7 +68,9 @@ class VirtualGpu:
             raise InputError("the steps to watch cannot be negative")
         if self._session is None:
             raise InputError("trace() must be called inside `with VirtualGpu(...) as gpu:`")
-        return Trace(self._session.trace(step, watch), self._gpu)
+        handle = self._session.trace(step, watch)
+        _core.note_held_back(handle)
+        return Trace(handle, self._gpu)
 
 
 def mark_step() -> None:

@@ -9,7 +9,8 @@ from support import ROOT
 
 
 @pytest.fixture
-def gpu():
+def gpu(tmp_path):
+    """The test's folder is made first, since what is made under the virtual GPU does not last."""
     torch.manual_seed(0)
     with steptime.VirtualGpu("h100") as virtual:
         yield virtual

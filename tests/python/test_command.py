@@ -182,7 +182,7 @@ def test_assume_decides_a_branch(script):
     assert result["matmul_flops"] == 2 * 2 * 64 * 512**2 + 2 * 512**3 and "as you asked" in messages(result, "value")
 
 
-def test_checkpoints_survive_and_logs_are_real(script, tmp_path):
+def test_checkpoints_survive_and_logs_do_not_last(script, tmp_path):
     (tmp_path / "best.pt").write_bytes(b"real weights")
     body = "    torch.save(model.state_dict(), 'best.pt'); torch.save(model, f'{i}.pt'); "
     body += "print(i, file=open('log', 'a'))"
@@ -190,6 +190,6 @@ def test_checkpoints_survive_and_logs_are_real(script, tmp_path):
         script("import atexit; atexit.register(lambda: torch.save(model, 'best.pt'))" + LOOP + body),
         cwd=tmp_path,
     )
-    assert sorted(os.listdir(tmp_path)) == ["best.pt", "log", "train.py"] and "best.pt" in messages(result, "files")
+    assert sorted(os.listdir(tmp_path)) == ["best.pt", "train.py"]
+    assert "best.pt" in messages(result, "files")
     assert (tmp_path / "best.pt").read_bytes() == b"real weights"
-    assert (tmp_path / "log").read_text().split()[-1] == "999"

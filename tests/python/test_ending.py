@@ -11,7 +11,7 @@ import pytest
 from support import command
 
 STUBBORN = """
-    import os, signal, subprocess, sys, time
+    import os, signal, subprocess, sys
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)
     os.makedirs("out/checkpoint-1")
@@ -22,7 +22,7 @@ STUBBORN = """
     with open(sys.argv[1], "w") as pipe:
         print(os.getpid(), daemon.pid, *(worker.pid for worker in batches._workers), file=pipe)
     while True:
-        time.sleep(1)
+        signal.pause()
 """
 
 
@@ -43,20 +43,20 @@ def wait_until(condition):
 @pytest.fixture
 def start(script, tmp_path):
     """Runs steptime on the stubborn script until that has saved, and returns it with the script's processes."""
-    for folder in "work", "temporary":
+    for folder in "work", "temporary", "kept":
         (tmp_path / folder).mkdir()
-    os.mkfifo(tmp_path / "pipe")
+    os.mkfifo(tmp_path / "kept/pipe")
 
     def run(*words, before=()):
         line = [*before, sys.executable, "-m", "steptime", *words, script(STUBBORN), "--gpu", "h100"]
         process = subprocess.Popen(
-            [*line, "--", tmp_path / "pipe"],
+            [*line, "--keep", tmp_path / "kept", "--", tmp_path / "kept/pipe"],
             cwd=tmp_path / "work",
             env={**os.environ, "TMPDIR": str(tmp_path / "temporary")},
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
-        return process, [int(word) for word in (tmp_path / "pipe").read_text().split()]
+        return process, [int(word) for word in (tmp_path / "kept/pipe").read_text().split()]
 
     return run
 
@@ -100,9 +100,8 @@ def test_the_next_run_cleans_up_after_a_kill_of_every_process(start, script, tmp
 
 def test_nohup_is_obeyed(start):
     process, _ = start("estimate", before=["nohup"])
-    os.kill(process.pid, signal.SIGHUP)
-    with pytest.raises(subprocess.TimeoutExpired):
-        process.wait(3)
+    ignored = int(Path(f"/proc/{process.pid}/status").read_text().partition("SigIgn:")[2].split()[0], 16)
+    assert ignored & 1 << (signal.SIGHUP - 1)
     process.terminate()
     assert process.wait(60) == 128 + signal.SIGTERM
 

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -20,7 +22,7 @@ if args.batch_size == 3:
     print("about to crash", flush=True)
     os.abort()
 if args.batch_size == 5:
-    os.killpg(0, signal.SIGINT)  # as Ctrl-C does
+    open("pipe", "w").close()
     signal.pause()
 dtype = torch.float16 if args.half else torch.float32
 model = nn.Linear(4096, 4096, device="cuda", dtype=dtype)
@@ -59,11 +61,15 @@ def test_a_plan_equals_separate_estimates_and_survives_a_crash(script, tmp_path)
     assert float(rows["t4", "64", "on"]["cost"]) == planned["cost"]
 
 
-def test_an_interrupt_keeps_what_was_finished(script):
-    words = "plan", script(TRAIN), "--gpu", "t4", "--vary=--batch-size=4,5", "--json", "-"
-    plan = subprocess.run([sys.executable, "-m", "steptime", *words], capture_output=True, start_new_session=True)
+def test_an_interrupt_keeps_what_was_finished(script, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    words = "plan", script(TRAIN), "--gpu", "t4", "--vary=--batch-size=4,5", "--keep", ".", "--json", "-"
+    with subprocess.Popen([sys.executable, "-m", "steptime", *words], cwd=tmp_path, stdout=subprocess.PIPE) as plan:
+        (tmp_path / "pipe").read_text()  # which waits for the second run
+        plan.send_signal(signal.SIGINT)
+        output = plan.communicate()[0]
     assert plan.returncode == 130
-    assert [entry["arguments"] for entry in json.loads(plan.stdout)["results"]] == [["--batch-size", "4"]]
+    assert [entry["arguments"] for entry in json.loads(output)["results"]] == [["--batch-size", "4"]]
 
 
 def test_a_named_model_takes_lists_and_gets_its_largest_batch():

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <iostream>
 
-#include "estimator/run/launch_lines.h"
 #include "estimator/run/script_runner.h"
 #include "steptime/report.h"
 #include "tools/cli/command.h"
@@ -37,14 +36,8 @@ void add_option(CLI::App& parser, const Option& option) {
   if (!option.group.empty()) added->group(option.group);
 }
 
-// Takes `-m NAME` for an input. A launcher's line may stand where the input does, after any options and their values.
-void read_input_forms(std::vector<std::string>& words) {
-  refuse_launch_line(words);
-  std::size_t input = std::min<std::size_t>(1, words.size());
-  while (input + 2 < words.size() && words[input].starts_with("--") && words[input] != "--")
-    input += words[input].find('=') == std::string::npos && !words[input + 1].starts_with('-') ? 2 : 1;
-  if (input < words.size() && words[input] == "--") ++input;
-  refuse_launch_line(std::span(words).subspan(input));
+// Takes `-m NAME` for an input.
+void read_module_name(std::vector<std::string>& words) {
   const auto dashes = std::ranges::find(words, "--");
   if (const auto option = std::ranges::find(words.begin(), dashes, "-m"); dashes - option > 1) {
     option[1].insert(0, module_prefix);
@@ -53,7 +46,7 @@ void read_input_forms(std::vector<std::string>& words) {
 }
 
 int run(std::vector<std::string> words) {
-  read_input_forms(words);
+  read_module_name(words);
   std::vector<std::string> script_arguments;
   if (const auto dashes = std::ranges::find(words, "--"); dashes != words.end()) {
     script_arguments.assign(dashes + 1, words.end());
@@ -76,7 +69,8 @@ int run(std::vector<std::string> words) {
     if (syntax.script_arguments != nullptr) {
       *syntax.script_arguments = script_arguments;
       parser.footer(
-          "A script can also be -m MODULE, a console script's name or a notebook. Arguments after -- go to it.");
+          "A script can also be -m MODULE, a notebook, a shell script or a launcher such as torchrun. Arguments after "
+          "-- go to it.");
     }
     parser.preparse_callback([&, self = command.get(), runs = syntax.script_arguments != nullptr](std::size_t) {
       chosen = self;

@@ -51,6 +51,8 @@ void ScriptOptions::add_to(Syntax& syntax) {
   syntax.add({"--watch", &script_.least_steps, "Watch at least this many steps, for what comes late or seldom"});
   syntax.add({"--assume", &script_.assumed,
               "FILE:LINE=NUMBER: the value read there, or a data-dependent size as a share of its input's"});
+  syntax.add({"--keep", &script_.permissions.kept, "A folder in which the script's changes last; elsewhere none do"});
+  syntax.add({"--allow-network", &script_.permissions.allows_network, "Let the script send as well as download"});
   add_model_options(syntax, model_options_);
   syntax.script_arguments = &script_.arguments;
 }

@@ -15,7 +15,7 @@
 #include <thread>
 
 #include "steptime/files.h"
-#include "tracer/file_guard/guard.h"
+#include "steptime/outcome.h"
 #include "tracer/format/text.h"
 
 namespace steptime {
@@ -26,10 +26,17 @@ std::string waiting_text(int rank, const std::string& place, int sender) {
   return fmt::format("rank {} waits{}{} for rank {}", rank, place.empty() ? "" : " at ", place, sender);
 }
 
+// A rank that only gave up waiting for another has no failure of its own.
+void note_end(const fs::path& own, const std::string& failure) {
+  const Ending ending = outcome_in(own).ending;
+  const bool has_succeeded = ending == Ending::traced || ending == Ending::no_step;
+  if (!has_succeeded && !failure.empty()) leave_outcome(own.c_str(), Ending::script_error, failure);
+  write_atomically(own / (has_succeeded ? "done" : "failed"), "");
+}
+
 }  // namespace
 
 std::vector<int> ranks_in(const fs::path& folder) {
-  const file_guard::Unguarded own_calls;
   std::vector<int> ranks;
   std::error_code absent;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
@@ -40,7 +47,6 @@ std::vector<int> ranks_in(const fs::path& folder) {
 }
 
 int serve_ranks(const fs::path& folder, int first_process) {
-  const file_guard::Unguarded own_calls;
   std::set<int> started{0};
   std::map<pid_t, fs::path> running;
   for (; ::getppid() == first_process; std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
@@ -49,7 +55,7 @@ int serve_ranks(const fs::path& folder, int first_process) {
       const fs::path own = folder / std::to_string(rank);
       const pid_t child = ::fork();
       if (child > 0) running[child] = own;
-      if (child < 0) write_atomically(own / "failed", "could not be started");
+      if (child < 0) note_end(own, "could not be started");
       if (child != 0) continue;
       const int output = ::creat((own / "output").c_str(), S_IRUSR | S_IWUSR);
       for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) ::dup2(output, stream);
@@ -57,10 +63,7 @@ int serve_ranks(const fs::path& folder, int first_process) {
     }
     int status = 0;
     for (pid_t child = 0; (child = ::waitpid(-1, &status, WNOHANG)) > 0; running.erase(child)) {
-      const fs::path& own = running[child];
-      const bool succeeded = fs::exists(own / "trace.json") || fs::exists(own / "no-step");
-      write_atomically(own / (succeeded ? "done" : "failed"),
-                       WIFSIGNALED(status) ? fmt::format("was ended by signal {}", WTERMSIG(status)) : "");
+      note_end(running[child], WIFSIGNALED(status) ? fmt::format("was ended by signal {}", WTERMSIG(status)) : "");
     }
   }
   for (const auto& [child, own] : running) ::kill(child, SIGKILL);
@@ -68,20 +71,15 @@ int serve_ranks(const fs::path& folder, int first_process) {
 }
 
 RankMail::RankMail(fs::path folder, int rank) : folder_(std::move(folder)), rank_(rank) {
-  const file_guard::Unguarded own_calls;
   fs::create_directories(file(rank, ""));
   outbox_.open(file(rank, "posts"), std::ios::binary);
 }
 
 fs::path RankMail::file(int rank, const char* name) const { return folder_ / std::to_string(rank) / name; }
 
-bool RankMail::is_traced(int rank) const {
-  const file_guard::Unguarded own_calls;
-  return fs::exists(file(rank, ""));
-}
+bool RankMail::is_traced(int rank) const { return fs::exists(file(rank, "")); }
 
 bool RankMail::others_have_ended() const {
-  const file_guard::Unguarded own_calls;
   const std::vector<int> ranks = ranks_in(folder_);
   return std::ranges::any_of(ranks, [&](int rank) { return fs::exists(file(rank, "failed")); }) ||
          std::ranges::all_of(ranks, [&](int rank) { return rank == rank_ || fs::exists(file(rank, "done")); });
@@ -90,7 +88,6 @@ bool RankMail::others_have_ended() const {
 bool RankMail::start(int rank) {
   const auto [known, is_new] = started_.try_emplace(rank);
   if (is_new) {
-    const file_guard::Unguarded own_calls;
     if (!closed_ && std::ssize(ranks_in(folder_)) < most_traced_ranks) fs::create_directories(file(rank, ""));
     known->second = is_traced(rank);
   }
@@ -124,7 +121,6 @@ bool RankMail::has_arrived(const Ticket& ticket) {
 std::string RankMail::collect(const Ticket& ticket, std::size_t size, const std::string& place) {
   using namespace std::chrono_literals;
   constexpr auto longest_pause = 10ms;
-  const file_guard::Unguarded own_calls;
   const std::vector<std::string>& messages = posted_[ticket.sender].by_subject[ticket.subject];
   bool is_known_to_wait = false;
   for (auto pause = 200us; !has_arrived(ticket); pause = std::min<decltype(pause)>(2 * pause, longest_pause)) {
@@ -169,12 +165,11 @@ void RankMail::end_if_deadlocked() {
 }
 
 void RankMail::end_in_deadlock(const std::string& message) const {
-  write_atomically(folder_ / "deadlock", "the ranks would wait for ever: " + message);
+  leave_outcome(folder_.c_str(), Ending::script_error, "the ranks would wait for ever: ", message);
   ::_exit(0);
 }
 
 void RankMail::close(bool script_ended) {
-  const file_guard::Unguarded own_calls;
   if (!std::exchange(closed_, true)) write_atomically(file(rank_, script_ended ? "ended" : "stopped"), "");
 }
 

@@ -10,8 +10,9 @@ import torch
 
 from .. import _tracer
 from .._core import InputError
-from .._distributed import World, torchrun_variables
+from .._launchers import torchrun_variables
 from .._patches import Patches
+from .._request import World
 from .._source import location
 from .apex.optimizers import Tensors, launch_adam
 

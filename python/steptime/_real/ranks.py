@@ -1,15 +1,17 @@
 """Measuring under torchrun. Rank 0 is timed; the others run the script beside it until it has seen enough."""
 
 import contextlib
+import dataclasses
 import threading
 import time
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from .._file_guard import FileGuard
+from .._core import Ending
 from .._patches import Patches
+from .._process import RunProcess
+from .._request import Request
 from .._script_run import ScriptRun
 from .cuda_on_cpu import put_cuda_on_cpu
 
@@ -44,24 +46,22 @@ def dismiss_followers() -> None:
 class FollowingRun(ScriptRun):
     """A rank other than 0. It is usually inside a collective when it is told to leave, so a thread listens."""
 
-    def __init__(self, scratch: Path, gpu: dict[str, Any], argv: list[str]) -> None:
-        self._gpu = gpu
+    def __init__(self, request: Request, process: RunProcess) -> None:
+        super().__init__(dataclasses.replace(request, timeout=0), process)
         self._patches = Patches()
         self._asking = threading.Lock()
-        super().__init__(scratch, 0, argv, FileGuard(lambda: 0, _in_group, scratch))
 
-    def _open(self) -> None:
-        if self._gpu["id"] == "cpu":
-            put_cuda_on_cpu(self._patches, self._gpu)
-        self._patches.enter_context(self._files)
+    def _prepare_torch(self) -> None:
+        if self._request.gpu["id"] == "cpu":
+            put_cuda_on_cpu(self._patches, self._request.gpu)
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _execute(self) -> None:
-        if not self._names_a_model():
+        if not self._request.names_a_model:
             return super()._execute()
         from .._named_models import build_step, parse_options
 
-        step = build_step(self._argv[0], parse_options(self._argv))
+        step = build_step(self._request.argv[0], parse_options(self._request.argv))
         while True:
             step()
 
@@ -81,7 +81,4 @@ class FollowingRun(ScriptRun):
         super()._on_error(error)
 
     def _succeed(self) -> NoReturn:
-        self._end("trace.json", self._trace_json())
-
-    def _trace_json(self) -> str:
-        return "{}"
+        self._end(Ending.NO_STEP, "")

@@ -6,7 +6,6 @@ import shlex
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -14,10 +13,12 @@ import torch
 
 from .. import _tracer
 from .._compile import Compiler
-from .._core import InputError
-from .._file_guard import FileGuard
+from .._core import Ending, InputError
 from .._imports import when_imported
+from .._launchers import place_given_by_launcher
 from .._patches import Patches
+from .._process import RunProcess
+from .._request import RealJob, Request, World
 from .._results import Trace
 from .._script_run import ScriptRun
 from .._session import Session
@@ -31,19 +32,20 @@ from .step_marks import StepMarks
 SPARE_STEPS = 4  # before those that count, while the clocks rise
 FEWEST_STEPS = 4  # when time runs out; the first does not count
 PROFILED_STEPS = 2  # the first warms the profiler up
-PATHS_NAMED = 5
 
 
 class RealRun(ScriptRun):
-    """`job` has the device ("gpu"), the "steps" to time (0 to record alone), the "seconds" after which fewer will do
-    (0 for never), the steps to "watch" first, whether to "profile" one more, and whether the input is a trace to
-    "replay"."""
-
-    def __init__(self, scratch: Path, job: dict[str, Any], timeout: float, argv: list[str]) -> None:
+    def __init__(self, request: Request, job: RealJob, process: RunProcess) -> None:
+        super().__init__(request, process)
+        _, world = place_given_by_launcher() or (0, World())
+        if world.gpus > 1 and not process.is_root:
+            raise InputError(
+                "to measure several GPUs, let torchrun start steptime: torchrun ... -m steptime measure SCRIPT"
+            )
         self._job = job
-        self._on_cpu = job["gpu"]["id"] == "cpu"
+        self._on_cpu = request.gpu["id"] == "cpu"
         self._clock: Clock = CpuClock() if self._on_cpu else GpuClock()
-        self._hooks = StepMarks(self._clock, self._obey, self._on_step)
+        self._hooks: StepMarks = StepMarks(self._clock, self._at_boundary, self._on_step)
         self._patches = Patches()
         self._compiled = False
         self._timing_began: float | None = None
@@ -52,25 +54,23 @@ class RealRun(ScriptRun):
         self._steps_timed: int | None = None
         self._peaks: tuple[int, int | None] | None = None
         self._profiler: torch.profiler.profile | None = None
-        super().__init__(scratch, timeout, argv, FileGuard(lambda: 0, lambda: _tracer.launches() > 0, scratch))
 
     def mark_step(self) -> None:
         self._hooks.boundary(_tracer.StepRule.MARKER, 0)
 
-    def _open(self) -> None:
+    def _prepare_torch(self) -> None:
         patches = self._patches
         if self._on_cpu:
-            put_cuda_on_cpu(patches, self._job["gpu"])
-        if self._job["steps"] == 0:
+            put_cuda_on_cpu(patches, self._request.gpu)
+        if self._job.steps == 0:
             install_stand_ins(patches)
-            Compiler(self._job["gpu"]).install(patches)
+            Compiler(self._request.gpu).install(patches)
         else:
             patches.set(torch, "compile", self._noting_use(torch.compile))
-        library.begin_observing(json.dumps(self._job["gpu"]))
-        _tracer.watch(_tracer.WatchSettings(least_steps=self._job["watch"]))
+        library.begin_observing(json.dumps(self._request.gpu))
+        _tracer.watch(_tracer.WatchSettings(least_steps=self._request.least_steps))
         self._hooks.install(patches)
         when_imported(patches, "transformers.generation.utils", self._make_generation_one_pass)
-        patches.enter_context(self._files)
         patches.set(Session, "current", self)  # steptime.mark_step() looks there
 
     def _noting_use(self, compile_model: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,12 +86,12 @@ class RealRun(ScriptRun):
         self._patches.set(generation.GenerationMixin, "generate", one_pass(generation.GenerationMixin.generate))
 
     def _execute(self) -> None:
-        if self._job["replay"]:
+        if self._job.replay:
             step = self._replayed_step()
-        elif self._names_a_model():
+        elif self._request.names_a_model:
             from .._named_models import build_step, parse_options
 
-            step = build_step(self._argv[0], parse_options(self._argv))
+            step = build_step(self._request.argv[0], parse_options(self._request.argv))
         else:
             return super()._execute()
         _tracer.expect(_tracer.StepRule.MARKER)
@@ -101,12 +101,12 @@ class RealRun(ScriptRun):
 
     def _replayed_step(self) -> Callable[[], object]:
         if self._on_cpu:
-            torch.set_num_threads(self._job["gpu"]["sm_count"])
+            torch.set_num_threads(self._request.gpu["sm_count"])
         else:
             torch.cuda.init()
-        trace = Trace.load(self._argv[0])
+        trace = Trace.load(self._request.argv[0])
         try:
-            replay = library.prepare_replay(trace._handle, json.dumps(self._job["gpu"]))
+            replay = library.prepare_replay(trace._handle, json.dumps(self._request.gpu))
         except (InputError, RuntimeError) as error:
             reason = str(error).partition("\n")[0]
             raise InputError(f"cannot replay the step, which needs the inputs of all its operators: {reason}") from None
@@ -117,10 +117,12 @@ class RealRun(ScriptRun):
             self._succeed()  # unwinding would meet the script's own barriers, which the other ranks never reach
         super()._stop()
 
-    def _end(self, outcome: str, text: str) -> NoReturn:
-        if outcome == "trace.json":
+    def _end(self, ending: Ending, text: str, status: int = 1) -> NoReturn:
+        if ending == Ending.TRACED:
             dismiss_followers()
-        super()._end(outcome, text)
+        elif self._profiler is not None:
+            self._process.exit(status)  # the outcome from before the profiler began stands
+        super()._end(ending, text, status)
 
     def _heartbeats(self) -> int:
         return super()._heartbeats() + self._steps_run
@@ -130,7 +132,7 @@ class RealRun(ScriptRun):
         self._ranks = max(self._ranks, world_size())
         if directive != _tracer.Directive.STOP:
             return
-        if self._stopping or self._job["steps"] == 0 or _tracer.launches() == 0:
+        if self._stopping or self._job.steps == 0 or _tracer.launches() == 0:
             return self._stop()
         self._hooks.stop_recording()
         self._clock.reset_peaks()
@@ -147,20 +149,20 @@ class RealRun(ScriptRun):
             self._begin_profile()
 
     def _has_timed_enough(self) -> bool:
-        out_of_time = 0 < self._job["seconds"] < time.monotonic() - (self._timing_began or 0)
-        return bool(self._steps_run >= (FEWEST_STEPS if out_of_time else self._job["steps"] + SPARE_STEPS))
+        out_of_time = 0 < self._job.seconds < time.monotonic() - (self._timing_began or 0)
+        return bool(self._steps_run >= (FEWEST_STEPS if out_of_time else self._job.steps + SPARE_STEPS))
 
     def _begin_profile(self) -> None:
         """It comes last, since launches stay slower once the profiler has run, and it may crash the process."""
-        if not self._job["profile"] or torch._C._autograd._profiler_enabled():
+        if not self._job.profile or torch._C._autograd._profiler_enabled():
             return self._stop()
         kinds = torch.profiler.ProfilerActivity
-        self._write("unprofiled.json", self._trace_json())
+        self._leave_trace()
         warnings.filterwarnings("ignore", module="torch.profiler")
         self._profiler = torch.profiler.profile(
             activities=[kinds.CPU] if self._on_cpu else [kinds.CPU, kinds.CUDA],
             schedule=torch.profiler.schedule(wait=0, warmup=PROFILED_STEPS - 1, active=1, repeat=1),
-            on_trace_ready=lambda profiler: profiler.export_chrome_trace(str(self._scratch / "profile.json")),
+            on_trace_ready=lambda profiler: profiler.export_chrome_trace(str(self._process.folder / "profile.json")),
             record_shapes=True,
         )
         try:
@@ -177,11 +179,7 @@ class RealRun(ScriptRun):
 
     def _trace_json(self) -> str:
         library.stop_observing()
-        if withheld := self._files.withheld:
-            paths = ", ".join(withheld[:PATHS_NAMED]) + (" and more" if len(withheld) > PATHS_NAMED else "")
-            message = f"The run was cut short, so nothing was saved to, or removed from: {paths}."
-            _tracer.assume("files", message, warning=True)
-        document = Trace(_tracer.finish(shlex.join(self._argv), torch.__version__)).to_dict()
+        document = Trace(_tracer.finish(shlex.join(self._request.argv), torch.__version__)).to_dict()
         if self._on_cpu:
             document["gpu"]["sm_count"] = torch.get_num_threads()
             for tensor in document["tensors"]:
@@ -191,7 +189,7 @@ class RealRun(ScriptRun):
 
     def _write_measurement(self) -> None:
         pattern = self._hooks.found_pattern()
-        if pattern is None or self._job["steps"] == 0:
+        if pattern is None or self._job.steps == 0:
             return
         recorded, later = self._hooks.steps(pattern)
         seconds = library.launch_seconds()
@@ -205,4 +203,4 @@ class RealRun(ScriptRun):
             "compiled": self._compiled,
             "gpus": self._ranks,
         }
-        self._write("measured.json", json.dumps(measurement))
+        (self._process.folder / "measured.json").write_text(json.dumps(measurement))

@@ -1,0 +1,43 @@
+"""Tells the guard when the Hub's and torch's downloaders have finished a file, so that it lasts."""
+
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .._imports import when_imported
+from .._patches import Patches
+from . import native
+
+
+def _download_into(folder: Any, download: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    outer, finished_in = native.begin_download(), None
+    try:
+        result = download(*args, **kwargs)
+        finished_in = os.path.realpath(os.path.expanduser(folder))
+        return result
+    finally:
+        native.checked(native.end_download(outer, finished_in))
+
+
+def keep_downloads(patches: Patches) -> None:
+    def into_hub_cache(download: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from huggingface_hub import constants
+
+        return _download_into(kwargs.get("cache_dir") or constants.HF_HUB_CACHE, download, *args, **kwargs)
+
+    def patch_torch_hub(hub: ModuleType) -> None:
+        def into_torch_folder(download: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return _download_into(hub.get_dir(), download, *args, **kwargs)
+
+        for name in "download_url_to_file", "_get_cache_or_reload":  # weights, and repositories
+            patches.wrap_everywhere(hub, name, into_torch_folder)
+
+    def wrap_in_hub(module: str, name: str) -> None:
+        when_imported(
+            patches, f"huggingface_hub.{module}", lambda found: patches.wrap_everywhere(found, name, into_hub_cache)
+        )
+
+    wrap_in_hub("file_download", "_hf_hub_download_to_cache_dir")
+    wrap_in_hub("_snapshot_download", "snapshot_download")  # for its record of the revision
+    when_imported(patches, "torch.hub", patch_torch_hub)
