@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from . import ROOT
 
@@ -25,9 +26,10 @@ def prepare() -> None:
         (folder,) = re.findall(rf"^{library}_INCLUDE_DIR:PATH=(.+)$", settings, re.MULTILINE)
         found = [path for name in names if os.path.exists(path := f"{folder}/{name}")]
         subprocess.run(["cp", "-RL", *found, CARRIED / "headers"], check=True)
-    CACHE.mkdir()
     for library in subprocess.check_output([sys.executable, "-m", "steptime._build"], text=True).splitlines():
-        shutil.copy(library, CACHE)
+        folder = CACHE / Path(library).parent.name  # as in the cache that it comes from
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(library, folder)
     print(f"Carry the repository's files, {NATIVE.relative_to(ROOT)} and {CARRIED.relative_to(ROOT)}.")
 
 
@@ -43,7 +45,7 @@ def build_core() -> None:
     jobs = str(len(os.sched_getaffinity(0)))
     for arguments in (
         ["-S", str(ROOT), "-B", folder, "-DSTEPTIME_OFFLINE=ON", f"-DCMAKE_INCLUDE_PATH={CARRIED / 'headers'}"],
-        ["--build", folder, "--parallel", jobs, "--target", "steptime"],
+        ["--build", folder, "--parallel", jobs, "--target", "steptime", "steptime_guard"],
         ["--install", folder, "--prefix", str(NATIVE)],
     ):
         subprocess.run(["cmake", *arguments], check=True, stdout=sys.stderr)
