@@ -1,5 +1,5 @@
 # Builds everything that is free of torch. The part that links LibTorch ships as source, since it works only with
-# the torch that it was compiled against: see cmake/SteptimeTracer.cmake and python/steptime/_build.py.
+# the torch that it was compiled against: see cmake/SteptimeTracer.cmake and python/steptime/_native/build.py.
 cmake_minimum_required(VERSION 3.24)
 project(steptime VERSION 0.2.0 LANGUAGES CXX)
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from steptime import _tracer
-from steptime._described_kernels import launch_sweep
+from steptime._kernels.described import launch_sweep
 from steptime._named_models.passes import Repeats
+from steptime._native import tracer
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
@@ -329,7 +329,7 @@ def main() -> None:
     passes = EXTRA["micro_batches"]
     repeats = Repeats(passes, steady_from=passes if chunks > 1 else PP)
     tokens = torch.zeros(repeats.passes_run * BATCH * LENGTH // CP, dtype=torch.long)
-    _tracer.declare_step("", DP, BATCH * passes, BATCH * passes * LENGTH, ())
+    tracer.declare_step("", DP, BATCH * passes, BATCH * passes * LENGTH, ())
     device = torch.device("cuda", 0)
     stages: Any = [
         pipelining.PipelineStage(part, index, len(counts), device, group=MESH["pp"].get_group())

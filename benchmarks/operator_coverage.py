@@ -5,7 +5,7 @@ import collections
 import textwrap
 
 import torch
-from steptime import _tracer
+from steptime._native import tracer
 
 SOURCES = {
     "view": "views, which launch nothing",
@@ -31,7 +31,7 @@ def main() -> None:
     for full_name in sorted(torch._C._dispatch_get_all_op_names()):
         if full_name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA"):
             name, _, overload = full_name.partition(".")
-            source, has_rule = _tracer.coverage(name, overload).split()
+            source, has_rule = tracer.coverage(name, overload).split()
             name = name.removeprefix("aten::")
             shapes[SOURCES[source]].append(name)
             launches = source != "view" and name not in NO_LAUNCH

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import steptime._core
+import steptime._native.core
 
 COPIES = 10
 # A small parent of its own, since a child's peak memory starts at its parent's.
@@ -54,7 +54,7 @@ def main() -> int:
         path = Path(folder, "profile.json")
         for copies in (1, COPIES):
             write_copies(document, copies, path)
-            seconds, peak = cost_of(steptime._core.NATIVE / "bin" / "steptime", "estimate", path)
+            seconds, peak = cost_of(steptime._native.core.NATIVE / "bin" / "steptime", "estimate", path)
             their_seconds, their_peak = cost_of(
                 sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))", path
             )

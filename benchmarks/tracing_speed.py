@@ -74,7 +74,7 @@ def measure_fake_tensors(layers: int) -> dict[str, float]:
 def measure_steptime(layers: int) -> dict[str, float]:
     import_libraries()
     import steptime
-    import steptime._tracer
+    import steptime._native.tracer
 
     imports_mb = resident_mb()
     times: list[float] = []

@@ -76,7 +76,7 @@ class Machine {
   std::map<std::string, Device> devices_;  // by Setup::key()
 };
 
-// steptime's own. python/steptime/_build.py finds the same folder.
+// steptime's own. python/steptime/_native/build.py finds the same folder.
 [[nodiscard]] std::filesystem::path cache_folder();
 
 }  // namespace steptime

@@ -82,7 +82,7 @@ guard::Store Sandbox::make_store(const Permissions& permissions, bool has_real_r
   const Descriptor turn = scratch_.take_turn();
   if (fs::exists(scratch_.path() / "settings")) return guard::Store(scratch_.path());
   const fs::path libraries = library_folder(scratch_.path());
-  const fs::path cache = cache_folder() / "compiled";  // as in python/steptime/_build.py
+  const fs::path cache = cache_folder() / "compiled";  // as in python/steptime/_native/build.py
   std::error_code error;
   fs::create_directories(cache, error);  // Python says so if it must write there and cannot
   guard::Settings settings{.library = libraries / "libsteptime_guard.so",

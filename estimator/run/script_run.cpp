@@ -31,7 +31,7 @@ Json assumed_values(const std::vector<std::string>& entries) {
   return values;
 }
 
-// python/steptime/_request.py reads these. The command line is apart, since it may hold bytes that JSON cannot.
+// python/steptime/_native/request.py reads these. The command line is apart, since it may hold bytes that JSON cannot.
 void write_request(const fs::path& folder, const Script& script, const GpuIdentity& gpu,
                    const std::optional<RealJob>& job) {
   Json request{{"gpu", Json::parse(gpu_to_json(gpu))},
@@ -86,7 +86,7 @@ ScriptRun::ScriptRun(const Script& script, const GpuIdentity& gpu, const std::op
   write_request(run_folder, script, gpu, job);
   end_ = script.server != nullptr
              ? script.server->run(script, gpu)
-             : run_child({.module = "_runner", .arguments = {run_folder}, .guard = &sandbox_->store()});
+             : run_child({.module = "_run.runner", .arguments = {run_folder}, .guard = &sandbox_->store()});
   choose_process(run_folder);
   if (outcome_.ending != Ending::traced && outcome_.ending != Ending::compile_error) show_end_of(run_folder / "output");
   sandbox_->check_room();  // a script that lacked room may have left work out, even if it did not fail

@@ -33,7 +33,7 @@ ChildEnd TraceServer::run(const Script& script, const GpuIdentity& gpu) {
     }
     socket_ = std::make_unique<Descriptor>(ends[0]);
     const ChildJob job{
-        .module = "_trace_server", .arguments = {path_, sandbox_->run_folder()}, .guard = &sandbox_->store()};
+        .module = "_run.trace_server", .arguments = {path_, sandbox_->run_folder()}, .guard = &sandbox_->store()};
     server_ = std::make_unique<Child>(job, Descriptor(ends[1]));
   }
   const long kills = memory_kills();

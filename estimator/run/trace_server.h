@@ -1,4 +1,5 @@
-// A Python that has imported a script's libraries once, and forks to trace it. See python/steptime/_trace_server.py.
+// A Python that has imported a script's libraries once, and forks to trace it. See
+// python/steptime/_run/trace_server.py.
 #pragma once
 
 #include <memory>

@@ -1,6 +1,6 @@
-// Every C++ function that the Python package calls. python/steptime/_seam.py reads this file, so nothing is declared
-// twice: Python gets these functions without their prefix, the structs and callback types of this file, and the enums
-// and literal constants of this file and of the headers that it includes.
+// Every C++ function that the Python package calls. python/steptime/_native/seam.py reads this file, so nothing is
+// declared twice: Python gets these functions without their prefix, the structs and callback types of this file, and
+// the enums and literal constants of this file and of the headers that it includes.
 //
 // A function that is not noexcept runs its body in attempt(), and Python raises what that caught. Python passes a
 // tensor, a storage or a generator for a pointer to its c10 type, and any sequence for an Array.

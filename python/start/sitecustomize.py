@@ -47,7 +47,7 @@ def main() -> None:
         if guard_cache() is not None:
             keep_bytecode_in(os.fsdecode(guard_cache()))
             run(importlib.util.spec_from_file_location("steptime", PACKAGE + "/__init__.py"))
-            importlib.import_module("steptime._children").begin_process()
+            importlib.import_module("steptime._run.children").begin_process()
     sys.path.remove(FOLDER)
     run(importlib.machinery.PathFinder.find_spec("sitecustomize"))  # the one that this one stands in front of
 

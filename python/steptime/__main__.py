@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from ._core import NATIVE
+from ._native.core import NATIVE
 
 
 def main() -> None:

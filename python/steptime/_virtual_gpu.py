@@ -6,14 +6,14 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from . import _core
-from ._core import InputError
-from ._patches import Patches
-from ._request import World
-from ._results import PathLike, Trace
+from ._native import core
+from ._native.core import InputError
+from ._native.request import World
+from ._native.results import PathLike, Trace
+from ._patching.patches import Patches
 
 if TYPE_CHECKING:
-    from ._session import Session
+    from ._run.session import Session
 
 
 class VirtualGpu:
@@ -38,9 +38,9 @@ class VirtualGpu:
         allow_network: bool = False,
     ) -> None:
         name = os.fspath(gpu)
-        self._identity = json.loads(_core.find_gpu(name, gpus))
+        self._identity = json.loads(core.find_gpu(name, gpus))
         self._gpu = os.path.abspath(name) if name.endswith(".json") or os.sep in name else name
-        self._world = World(gpus, _core.gpus_per_node(gpus, gpus_per_node or 0))
+        self._world = World(gpus, core.gpus_per_node(gpus, gpus_per_node or 0))
         self._assume = dict(assume or {})
         self._keep = [os.path.abspath(folder) for folder in ([keep] if isinstance(keep, str | os.PathLike) else keep)]
         self._allow_network = allow_network
@@ -49,7 +49,7 @@ class VirtualGpu:
 
     def __enter__(self) -> "VirtualGpu":
         from ._guard.in_process import guard_this_process
-        from ._session import Session
+        from ._run.session import Session
 
         with Patches() as patches:
             session = Session(self._identity, self._assume, self._world).__enter__()
@@ -69,12 +69,12 @@ class VirtualGpu:
         if self._session is None:
             raise InputError("trace() must be called inside `with VirtualGpu(...) as gpu:`")
         handle = self._session.trace(step, watch)
-        _core.note_held_back(handle)
+        core.note_held_back(handle)
         return Trace(handle, self._gpu)
 
 
 def mark_step() -> None:
     """Say that a step ends here, where steptime's own choice is wrong. Outside a traced script it does nothing."""
-    session = sys.modules.get(f"{__package__}._session")
+    session = sys.modules.get(f"{__package__}._run.session")
     if session is not None and session.Session.current is not None:
         session.Session.current.mark_step()

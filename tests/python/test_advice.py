@@ -8,7 +8,7 @@ import pytest
 import steptime
 import torch
 import torch.nn.functional as F
-from steptime import _data_loading
+from steptime._watch import data_loading
 from support import ROOT, command, here, result_of, training_step
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -171,7 +171,7 @@ class Data(torch.utils.data.Dataset):
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_slow_data_loader_is_timed_and_more_workers_are_advised(workers, tmp_path, monkeypatch):
-    monkeypatch.setattr(_data_loading, "_clock", itertools.count(step=0.03).__next__)
+    monkeypatch.setattr(data_loading, "_clock", itertools.count(step=0.03).__next__)
 
     def build_step():
         batches = iter(torch.utils.data.DataLoader(Data(), num_workers=workers))

@@ -84,7 +84,7 @@ def test_the_cuda_path_replays_every_operator_on_the_virtual_gpu():
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs the CUDA toolkit")
 def test_the_direct_calls_compile_and_link():
-    from steptime._build import direct_calls_library
+    from steptime._native.build import direct_calls_library
 
     assert ctypes.CDLL(str(direct_calls_library())).steptime_direct_calls() != 0
 

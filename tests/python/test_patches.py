@@ -1,6 +1,6 @@
 """The stack of attribute replacements."""
 
-from steptime._patches import Patches
+from steptime._patching.patches import Patches
 
 
 def test_patches_undo_own_inherited_and_slot_attributes():

@@ -75,7 +75,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         (tmp_path / "run.json").write_text(json.dumps({**sample, "traceEvents": events}))
         # From a small parent, since a child's peak starts at its parent's.
         measure = "import os, sys; print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], {}), 0)[2].ru_maxrss)"
-        program = steptime._core.NATIVE / "bin" / "steptime"
+        program = steptime._native.core.NATIVE / "bin" / "steptime"
         line = [sys.executable, "-S", "-c", measure, program, "estimate", tmp_path / "run.json"]
         done = subprocess.run(line, capture_output=True, text=True, check=True)
         assert "t4" in done.stdout, done.stderr

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 import steptime
-from steptime import _core, _tracer
-from steptime._seam import Header
+from steptime._native import core, tracer
+from steptime._native.seam import Header
 
 HEADER = """
 enum class Colour : std::uint8_t {
@@ -59,13 +59,13 @@ def test_a_header_gives_functions_enums_constants_and_structs(tmp_path):
 
 def test_an_exception_in_cpp_is_raised_by_that_call_alone():
     with pytest.raises(steptime.InputError, match="no-such-gpu"):
-        _core.find_gpu("no-such-gpu", 1)
-    assert _core.gpus_per_node(16, 0) == 8
+        core.find_gpu("no-such-gpu", 1)
+    assert core.gpus_per_node(16, 0) == 8
 
 
 def test_every_call_in_the_package_matches_its_declaration():
     """mypy cannot see these functions, and ctypes accepts surplus arguments."""
-    modules = {"_core": _core, "_tracer": _tracer}
+    modules = {"core": core, "tracer": tracer}
     calls_checked = 0
     for path in Path(steptime.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):

@@ -137,8 +137,9 @@ def test_measuring_follows_a_child_too_and_changes_nothing(tmp_path):
 
 
 def test_a_child_gets_the_gpu_before_any_adapted_library_loads():
-    from steptime import _adapters, _children
+    from steptime import _adapters
+    from steptime._run import children
 
     tables = [getattr(adapter, "PATCHES", {}) for adapter in vars(_adapters).values()]
     patched = {module.partition(".")[0] for table in tables for module in table}
-    assert len(patched) > 5 and patched <= _children.ADAPTED_LIBRARIES
+    assert len(patched) > 5 and patched <= children.ADAPTED_LIBRARIES

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from steptime._core import raise_failure
-from steptime._seam import Header
+from steptime._native.core import raise_failure
+from steptime._native.seam import Header
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]

@@ -26,7 +26,7 @@ def prepare() -> None:
         (folder,) = re.findall(rf"^{library}_INCLUDE_DIR:PATH=(.+)$", settings, re.MULTILINE)
         found = [path for name in names if os.path.exists(path := f"{folder}/{name}")]
         subprocess.run(["cp", "-RL", *found, CARRIED / "headers"], check=True)
-    for library in subprocess.check_output([sys.executable, "-m", "steptime._build"], text=True).splitlines():
+    for library in subprocess.check_output([sys.executable, "-m", "steptime._native.build"], text=True).splitlines():
         folder = CACHE / Path(library).parent.name  # as in the cache that it comes from
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(library, folder)

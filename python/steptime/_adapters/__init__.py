@@ -6,9 +6,9 @@ that cannot be installed without a GPU toolchain gets a stand-in instead.
 
 import functools
 
-from .._hooks import StepHooks
-from .._imports import when_imported
-from .._patches import Patches
+from .._patching.imports import when_imported
+from .._patching.patches import Patches
+from .._watch.hooks import StepHooks
 from . import apex, bitsandbytes, deepspeed, diffusers, flash_attn, horovod, peft, torch_xla, vision
 from .absent import offer
 from .transformers import generation, loading

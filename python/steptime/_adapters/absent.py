@@ -13,10 +13,10 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, MethodType, ModuleType
 from typing import Any, NoReturn
 
-from .. import _tracer
-from .._core import InputError
-from .._patches import Patches
-from .._source import OWN_FOLDER, location
+from .._native import tracer
+from .._native.core import InputError
+from .._native.source import OWN_FOLDER, location
+from .._patching.patches import Patches
 
 Contents = dict[str, dict[str, Any]]  # of each module, parents first
 
@@ -77,7 +77,7 @@ class _Offer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if getattr(sys.modules.get(self._package), "__loader__", None) is not self:
             return None
         message = f"The stand-in for {self._package} has no {name}, so the script went on without it."
-        _tracer.assume("library", message, location(), warning=True)  # seen only if the script catches the refusal
+        tracer.assume("library", message, location(), warning=True)  # seen only if the script catches the refusal
         refuse(name, _NoSuchModule)
 
     def exec_module(self, root: ModuleType) -> None:

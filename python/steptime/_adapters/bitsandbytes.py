@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _tracer
-from .._core import InputError
-from .._described_kernels import launch_product, launch_sweep
-from .._patches import Patches
-from .._source import location
+from .._kernels.described import launch_product, launch_sweep
+from .._native import tracer
+from .._native.core import InputError
+from .._native.source import location
+from .._patching.patches import Patches
 
 PYTHON_CALLS = 4  # assumed: its Python and ctypes cost the host as much as this many of PyTorch's calls
 
@@ -78,7 +78,7 @@ class _Function:
         outputs = [tensor for i, tensor in tensors.items() if i in kernel.results + kernel.updates]
         if not inputs or not outputs:
             raise self._unknown()
-        _tracer.count_host_calls(PYTHON_CALLS)
+        tracer.count_host_calls(PYTHON_CALLS)
         if kernel.depth is None:
             return launch_sweep(name, inputs, outputs, kernel.instructions)
         depth = getattr(arguments[kernel.depth], "value", arguments[kernel.depth])
@@ -86,7 +86,7 @@ class _Function:
             message = "LLM.int8() is taken to find no outliers; real ones add a small float16 product to each layer."
         else:
             message = "bitsandbytes' fused 4-bit product is taken to be as efficient as cuBLAS's plain one."
-        _tracer.assume("quantisation", message)
+        tracer.assume("quantisation", message)
         launch_product(name, inputs, outputs[0], depth)
 
 
@@ -102,7 +102,7 @@ class _Library:
 
 
 def _paged(*shape: int, dtype: torch.dtype = torch.float32, device: Any = "cuda") -> torch.Tensor:
-    _tracer.assume("paging", "A paged optimizer's state is counted as allocated, though PyTorch's own figures omit it.")
+    tracer.assume("paging", "A paged optimizer's state is counted as allocated, though PyTorch's own figures omit it.")
     tensor = torch.empty(shape, dtype=dtype, device=device)
     vars(tensor).update(is_paged=True, page_deviceid=0)
     return tensor

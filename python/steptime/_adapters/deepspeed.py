@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from .. import _tracer
-from .._core import InputError
-from .._launchers import torchrun_variables
-from .._patches import Patches
-from .._request import World
-from .._source import location
+from .._distributed.launchers import torchrun_variables
+from .._native import tracer
+from .._native.core import InputError
+from .._native.request import World
+from .._native.source import location
+from .._patching.patches import Patches
 from .apex.optimizers import Tensors, launch_adam
 
 
 def _update(step: torch.Tensor, weights: Tensors, gradients: Tensors, means: Tensors, squares: Tensors) -> None:
-    _tracer.assume("estimator", "DeepSpeed's Adam is priced as PyTorch's fused one, which moves the same bytes.")
+    tracer.assume("estimator", "DeepSpeed's Adam is priced as PyTorch's fused one, which moves the same bytes.")
     launch_adam(step, weights, gradients, means, squares)
 
 
@@ -36,7 +36,7 @@ def _cpu_adam() -> SimpleNamespace:
     def update(*arguments: Any) -> None:
         """A fifth tensor takes a copy in half precision, whose few bytes are left out."""
         tensors = [[argument] for argument in arguments if isinstance(argument, torch.Tensor)][:4]
-        if tensors[0][0].numel() >= _tracer.LARGE_HOST_ELEMENTS:
+        if tensors[0][0].numel() >= tracer.LARGE_HOST_ELEMENTS:
             _update(torch.ones((), device="cpu"), *tensors)
 
     return SimpleNamespace(
@@ -66,8 +66,8 @@ def _patch_builder(patches: Patches, builder: ModuleType) -> None:
 def _start_engine(start: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
     start(engine, *args, **kwargs)
     if engine.zero_offload_optimizer() is not None or engine.zero_offload_param() is not None:
-        _tracer.assume("host", "With offloading, arithmetic on large host tensors is priced, but not carried out.")
-        _tracer.skip_host_arithmetic(True)  # its buffers may be larger than this machine's memory
+        tracer.assume("host", "With offloading, arithmetic on large host tensors is priced, but not carried out.")
+        tracer.skip_host_arithmetic(True)  # its buffers may be larger than this machine's memory
 
 
 def _patch_engine(patches: Patches, engine: ModuleType) -> None:

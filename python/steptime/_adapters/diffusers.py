@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._patches import Patches
+from .._patching.patches import Patches
 from .weights import made_up, note_no_weights, on_one_device
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.pth", "*.msgpack", "*.onnx", "*.onnx_data", "*.gguf")

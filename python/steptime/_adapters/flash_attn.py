@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from .. import _tracer
-from .._patches import Patches
+from .._native import tracer
+from .._patching.patches import Patches
 from . import flash_functions
 from .transformers.loading import is_supported
 
@@ -57,9 +57,7 @@ class _StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         vars(module).update(_contents_of(module.__name__) or {})
         self._patches.callback(sys.modules.pop, module.__name__, None)
         if module.__name__ in (PACKAGE, THIRD) and PathFinder.find_spec(module.__name__) is None:
-            _tracer.assume(
-                "attention", f"{module.__name__} is not installed here, and is taken to be where the GPU is."
-            )
+            tracer.assume("attention", f"{module.__name__} is not installed here, and is taken to be where the GPU is.")
 
 
 def _patch_installed(patches: Patches, module: ModuleType) -> None:
@@ -89,7 +87,7 @@ def _patch_choice(patches: Patches, modeling: ModuleType) -> None:
 
     def choose_flash(choose: Any, model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
         if "flash" in (attn_implementation or "") and model._supports_flash_attn:
-            _tracer.assume("attention", "PyTorch's own build of flash attention stands in for the one asked for.")
+            tracer.assume("attention", "PyTorch's own build of flash attention stands in for the one asked for.")
             return f"flash_attention_{_version_in(attn_implementation or '')}"
         return choose(model, attn_implementation, *args, **kwargs)
 

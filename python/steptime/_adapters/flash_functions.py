@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from .. import _tracer
+from .._native import tracer
 
 Tensor = torch.Tensor
 NO_WINDOW = (-1, -1)
@@ -25,7 +25,7 @@ class _Packing:
 
 def _note(message: str) -> None:
     if not torch.compiler.is_compiling():
-        _tracer.assume("attention", message)
+        tracer.assume("attention", message)
 
 
 def _attend(

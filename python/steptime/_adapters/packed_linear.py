@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .. import _tracer
-from .._described_kernels import launch_product, launch_sweep
-from .._source import location
+from .._kernels.described import launch_product, launch_sweep
+from .._native import tracer
+from .._native.source import location
 
 PACKED_METHODS = ("gptq", "awq")
 MOST_FUSED_ROWS = 256  # assumed: with more, unpacking the whole weight first costs little beside the product
@@ -81,8 +81,8 @@ def pack_linear_layers(model: torch.nn.Module, settings: Mapping[str, Any]) -> N
             inputs, outputs = layer.weight.shape if is_transposed else layer.weight.shape[::-1]
             model.set_submodule(name, PackedLinear(inputs, outputs, layer.bias, method, bits, group_size))
     message = f"{method.upper()} layers have their true bytes, but their time is that of unpacking and a plain product."
-    _tracer.assume("quantisation", message, location(), warning=True)
+    tracer.assume("quantisation", message, location(), warning=True)
     if any(parameter.dim() == 3 and "expert" in name for name, parameter in model.named_parameters()):
-        _tracer.assume(
+        tracer.assume(
             "weights", "Experts' weights are counted as if they were not quantised.", location(), warning=True
         )

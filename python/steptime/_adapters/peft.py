@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from .. import _tracer
-from .._patches import Patches
+from .._native import tracer
+from .._patching.patches import Patches
 from .weights import load_no_weights
 
 
 def _without_host_arithmetic(set_up: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    before = _tracer.skip_host_arithmetic(True)
+    before = tracer.skip_host_arithmetic(True)
     try:
         with torch.no_grad():
             return set_up(*args, **kwargs)
     finally:
-        _tracer.skip_host_arithmetic(before)
+        tracer.skip_host_arithmetic(before)
 
 
 def _patch_tuners(patches: Patches, tuners: ModuleType) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .. import _tracer
-from .._patches import Patches
-from .._source import location
+from .._native import tracer
+from .._native.source import location
+from .._patching.patches import Patches
 from .absent import Contents, refuse
 from .weights import warn_of_ignored_option
 
@@ -26,7 +26,7 @@ def _device(index: int | None = None, *_: Any, **__: Any) -> torch.device:
 
 
 def _run_graph() -> None:
-    _tracer.launch_foreign(_tracer.GRAPH_CUT, (), ())
+    tracer.launch_foreign(tracer.GRAPH_CUT, (), ())
 
 
 def _wait(*_: Any, **__: Any) -> None:
@@ -119,11 +119,11 @@ class _RateTracker:
 def _compiled_graph(graph: Callable[..., Any], _inputs: Any) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         _run_graph()  # whatever made its inputs
-        _tracer.set_in_graph(True)
+        tracer.set_in_graph(True)
         try:
             return graph(*args)
         finally:
-            _tracer.set_in_graph(False)
+            tracer.set_in_graph(False)
             _run_graph()
 
     return run
@@ -140,7 +140,7 @@ def _autocast(device: Any = None, enabled: bool = True, dtype: torch.dtype | Non
 
 
 def contents(patches: Patches) -> Contents:
-    _tracer.assume("library", f"A stand-in took the place of PyTorch/XLA {VERSION}, with one device.", location())
+    tracer.assume("library", f"A stand-in took the place of PyTorch/XLA {VERSION}, with one device.", location())
     for name in "XLA_USE_BF16", "XLA_DOWNCAST_BF16":
         if os.environ.get(name, "0") != "0":
             warn_of_ignored_option(name, "float32 tensors keep their size")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._patches import Patches
+from .._patching.patches import Patches
 from .weights import note_no_weights
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from .. import _tracer
-from .._source import location
+from .._native import tracer
+from .._native.source import location
 
 
 def note_no_weights(name: object) -> None:
-    _tracer.assume("weights", f"The weights of {name} were not loaded: random ones stand in.", location())
+    tracer.assume("weights", f"The weights of {name} were not loaded: random ones stand in.", location())
 
 
 def load_no_weights(name: object, *_: Any, **__: Any) -> dict[str, torch.Tensor]:
@@ -19,20 +19,20 @@ def load_no_weights(name: object, *_: Any, **__: Any) -> dict[str, torch.Tensor]
 
 
 def warn_of_ignored_option(option: str, consequence: str) -> None:
-    _tracer.assume("option", f"{option} is ignored: {consequence}.", location(), warning=True)
+    tracer.assume("option", f"{option} is ignored: {consequence}.", location(), warning=True)
 
 
 def warn_of_ignored_quantisation(method: str) -> None:
     message = f"Weights quantised by {method} are not modelled: the time and memory are those of the plain model."
-    _tracer.assume("weights", message, location(), warning=True)
+    tracer.assume("weights", message, location(), warning=True)
 
 
 def made_up(shape: Iterable[int], dtype: torch.dtype) -> torch.Tensor:
     """A weight on the host. A large one takes no memory."""
     tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
-    if tensor.nbytes < _tracer.LARGE_HOST_BYTES and dtype.is_floating_point:
+    if tensor.nbytes < tracer.LARGE_HOST_BYTES and dtype.is_floating_point:
         return tensor.copy_(torch.randn(tensor.shape, device="cpu").mul_(0.02))
-    _tracer.leave_unfilled(tensor)
+    tracer.leave_unfilled(tensor)
     return tensor
 
 
@@ -46,5 +46,5 @@ def on_one_device(device_map: Any) -> Any:
     if isinstance(device_map, Mapping) or torch.cuda.device_count() > 1:
         warn_of_ignored_option("device_map", "the whole model is put on one GPU")
     else:
-        _tracer.assume("weights", "device_map puts the whole model on the GPU; offloading is not modelled.", location())
+        tracer.assume("weights", "device_map puts the whole model on the GPU; offloading is not modelled.", location())
     return {"": 0}

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from .. import _core, _tracer
-from .._imports import when_imported
-from .._patches import Patches
+from .._native import core, tracer
+from .._patching.imports import when_imported
+from .._patching.patches import Patches
 from . import inductor
 from .block_masks import watch_block_masks
 
@@ -51,7 +51,7 @@ class Compiler:
             self._run_eagerly("")
         elif self._gpu["id"] == "cpu":
             self._run_eagerly("torch.compile is not modelled on a CPU")
-        elif refusal := _core.why_inductor_refuses(*self._gpu["compute_capability"]):
+        elif refusal := core.why_inductor_refuses(*self._gpu["compute_capability"]):
             self._run_eagerly(refusal)
         # Only if it is loaded: resetting imports Inductor, which fails while Inductor is itself importing Dynamo.
         if "torch._dynamo" in sys.modules:
@@ -60,9 +60,9 @@ class Compiler:
         when_imported(patches, "torch._dynamo", lambda _: self._prepare_dynamo())
 
     def note_use(self) -> None:
-        _tracer.read_gpu_property("compiler_support")
+        tracer.read_gpu_property("compiler_support")
         if self._obstacle:
-            _tracer.assume("compile", f"{self._obstacle}. The figures are for eager execution.", warning=True)
+            tracer.assume("compile", f"{self._obstacle}. The figures are for eager execution.", warning=True)
 
     def compiled_call(self, module: torch.nn.Module, number: int) -> Callable[..., Any] | None:
         """What torch.compile(module) would call; None for a module with no weights, such as a loss."""
@@ -71,7 +71,7 @@ class Compiler:
             if self._is_eager:
                 self.note_use()
             elif next(module.parameters(), None) is not None:
-                _tracer.assume("compile", f"Each top-level module with weights is compiled, in {self._request} mode.")
+                tracer.assume("compile", f"Each top-level module with weights is compiled, in {self._request} mode.")
                 self._compiled[number] = torch.compile(module, mode=self._request).forward  # type: ignore[attr-defined]
         return self._compiled[number]
 
@@ -85,7 +85,7 @@ class Compiler:
 
     def give_up(self, failure: str) -> None:
         self._run_eagerly(failure)
-        _tracer.note_compiled_code(False)
+        tracer.note_compiled_code(False)
         self.note_use()
 
     def _run_eagerly(self, obstacle: str) -> None:

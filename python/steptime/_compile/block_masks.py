@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .. import _tracer
-from .._patches import Patches
+from .._native import tracer
+from .._patching.patches import Patches
 
 MOST_POINTS = 1 << 24  # of a mask, unless its blocks' corners alone are more
 POINTS_AT_ONCE = 1 << 22
@@ -33,7 +33,7 @@ class _OnTheHost(torch.overrides.TorchFunctionMode):
         if not tensor.is_cuda:
             return tensor
         if id(tensor) not in self._copies:
-            if not _tracer.has_values(tensor):
+            if not tracer.has_values(tensor):
                 raise _UnknownValuesError
             self._copies[id(tensor)] = tensor, tensor.cpu()
         return self._copies[id(tensor)][1]
@@ -45,11 +45,11 @@ class _OnTheHost(torch.overrides.TorchFunctionMode):
 
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
-    _tracer.set_compiling(True)
+    tracer.set_compiling(True)
     try:
         yield
     finally:
-        _tracer.set_compiling(False)
+        tracer.set_compiling(False)
 
 
 def _positions(length: int, block: int, samples: int) -> torch.Tensor:
@@ -82,7 +82,7 @@ def _count_blocks(mask: Any, samples: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _fill_in(mask: Any) -> None:
-    if not mask.kv_num_blocks.is_cuda or _tracer.has_values(mask.kv_num_blocks):
+    if not mask.kv_num_blocks.is_cuda or tracer.has_values(mask.kv_num_blocks):
         return
     blocks = mask.kv_indices.numel()
     samples = max(math.isqrt(MOST_POINTS // blocks), 2)
@@ -95,7 +95,7 @@ def _fill_in(mask: Any) -> None:
             touched -= whole
         mask.kv_num_blocks.copy_(touched)
         message = f"The blocks that flex_attention's mask keeps are found from {samples} x {samples} points in each."
-        _tracer.assume("attention", message)
+        tracer.assume("attention", message)
 
 
 def with_known_blocks(create: Callable[..., Any]) -> Callable[..., Any]:

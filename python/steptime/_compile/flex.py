@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .. import _core, _tracer
-from .._source import location
+from .._native import core, tracer
+from .._native.source import location
 from .block_masks import unrecorded
 
 _FREE_CALLS = {"full", "to", "broadcast_to"}
@@ -45,7 +45,7 @@ def _user_calls(helpers: list[ast.FunctionDef]) -> tuple[collections.Counter[str
 def _work_of(calls: collections.Counter[str]) -> tuple[float, float]:
     """Simple operations, and exponentials or their like, as the cost model weighs any fused kernel's calls."""
     findings = {"elements": 1, "row_length": 1, "tiled": 0, "divisions": 0, "calls": calls, "accesses": []}
-    figures = json.loads(_core.triton_figures(json.dumps(findings)))
+    figures = json.loads(core.triton_figures(json.dumps(findings)))
     return figures["arithmetic"], figures["functions"]
 
 
@@ -80,13 +80,13 @@ class FlexKernel:
         """
         counts = [tensors[name] for name in ("KV_NUM_BLKS", "FULL_KV_NUM_BLKS") if tensors[name].numel()]
         with unrecorded():
-            known = all(_tracer.has_values(count) for count in counts)
+            known = all(tracer.has_values(count) for count in counts)
             counts = [count.cpu().float() for count in counts if known]
             means = [float(count.mean()) for count in counts]
             first_row = [float(count[..., 0].max()) for count in counts]
         if not (kept := sum(means)):
             message = "The block mask of flex_attention is not known here, so every block is counted."
-            _tracer.assume("attention", message, location(), warning=True)
+            tracer.assume("attention", message, location(), warning=True)
             return 1, 1, 0
         keys = tensors["K"].shape[-2]
         blocks = math.ceil(keys / int(self._constants["SPARSE_KV_BLOCK_SIZE"]))

@@ -16,10 +16,10 @@ from unittest import mock
 
 import torch
 
-from .. import _tracer
-from .._build import cache_folder
-from .._patches import Patches
-from .._source import OWN_FOLDER, TORCH_FOLDER
+from .._native import tracer
+from .._native.build import cache_folder
+from .._native.source import OWN_FOLDER, TORCH_FOLDER
+from .._patching.patches import Patches
 from .kernels import stand_in_kernel
 
 # What would time kernels on the GPU, start workers, or reach a cache that others share.
@@ -106,7 +106,7 @@ def watch_compilation(patches: Patches, scope: Callable[[], contextlib.AbstractC
         except Exception as error:
             if torch._dynamo.config.suppress_errors and type(error).__name__ in FAILURES:
                 message = "torch.compile failed here, and suppress_errors hid it: some of the step is traced eagerly."
-                _tracer.assume("compile", message, warning=True)
+                tracer.assume("compile", message, warning=True)
             raise
         finally:
             depth -= 1
@@ -127,8 +127,8 @@ def apart_from_the_step(gpu: dict[str, Any]) -> Iterator[None]:
     with Patches() as patches:
         patches.set_environment("TORCHINDUCTOR_CACHE_DIR", str(folder))
         patches.set_environment("TRITON_CACHE_DIR", str(folder / "triton"))
-        patches.callback(_tracer.set_compiling, False)
-        _tracer.set_compiling(True)
+        patches.callback(tracer.set_compiling, False)
+        tracer.set_compiling(True)
         yield
 
 
@@ -188,7 +188,7 @@ def _as_cuda_graph(run: Callable[[list[Any]], Any], static_input_idxs: Sequence[
     static = set(static_input_idxs)
 
     def replay(inputs: list[Any]) -> Any:
-        _tracer.assume(
+        tracer.assume(
             "graph",
             "The compiled code runs as CUDA graphs. Their memory pool is not modelled, and often reserves more.",
         )
@@ -196,11 +196,11 @@ def _as_cuda_graph(run: Callable[[list[Any]], Any], static_input_idxs: Sequence[
             # Other inputs are copied to the addresses that the graph knows, unless a graph left them there.
             if index not in static and isinstance(value, torch.Tensor) and not hasattr(value, "_from_graph"):
                 value.clone()
-        _tracer.set_in_graph(True)
+        tracer.set_in_graph(True)
         try:
             outputs = run(inputs)
         finally:
-            _tracer.set_in_graph(False)
+            tracer.set_in_graph(False)
         for output in outputs:
             if isinstance(output, torch.Tensor):
                 output._from_graph = True  # type: ignore[attr-defined]
@@ -221,13 +221,13 @@ def _override_settings(patches: Patches) -> None:
 
     def compile_without_a_gpu(backend: Any, *args: Any, **kwargs: Any) -> Any:
         _say_once("steptime: running torch.compile, which takes a while...")
-        _tracer.assume(
+        tracer.assume(
             "compile",
             "Kernels are fused as Inductor decides; compile time is not counted. Where it would time a choice, such as "
             "padding a matrix product, a rule decides. Compiled code counts under the module that was compiled.",
         )
         if any(backend.config.get(name, getattr(config, name)) for name in ("max_autotune", "max_autotune_gemm")):
-            _tracer.assume(
+            tracer.assume(
                 "compile",
                 "max-autotune is taken to keep cuBLAS's and cuDNN's kernels. On a GPU it may find faster ones, and "
                 "fuse what follows a product into it, so the real step can be somewhat shorter.",
@@ -268,9 +268,9 @@ def stand_in_for_triton(patches: Patches) -> None:
 
     def run_and_count(graph: Any, inputs: Sequence[Any]) -> Any:
         # Guards and wrappers: a profile shows 150 microseconds for 52 inputs, a third of it the profiler's.
-        _tracer.count_host_calls(12 + len(inputs) // 3)
-        _tracer.note_compiled_code(True)
-        _tracer.read_gpu_property("compiler_support")
+        tracer.count_host_calls(12 + len(inputs) // 3)
+        tracer.note_compiled_code(True)
+        tracer.read_gpu_property("compiler_support")
         return run_graph(graph, inputs)
 
     patches.set(modules["output_code"].CompiledFxGraph, "__call__", run_and_count)

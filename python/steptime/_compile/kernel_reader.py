@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from .. import _core
+from .._native import core
 
 LANES = 16  # neighbouring threads whose addresses show a pattern
 
@@ -189,5 +189,5 @@ def read_kernel(
     reader = _Reader(integers, operands)
     reader.read_body(function.body)
     findings = reader.findings()
-    figures = json.loads(_core.triton_figures(json.dumps(findings)))
+    figures = json.loads(core.triton_figures(json.dumps(findings)))
     return figures, {access["operand"] for access in findings["accesses"] if access["writes"]}

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from .. import _costs, _tracer
-from .._described_kernels import distinct_elements, launch
-from .._foreign_kernels import record_foreign_kernel, warn_of_uncounted_product
+from .._kernels import costs
+from .._kernels.described import distinct_elements, launch
+from .._kernels.foreign import record_foreign_kernel, warn_of_uncounted_product
+from .._native import tracer
 from .flex import FlexKernel
 from .kernel_reader import Operand, read_kernel
 
@@ -49,7 +50,7 @@ class FlexAttention(FlexKernel):
         message = (
             "flex_attention is priced as flash attention on the blocks it keeps, plus its functions' instructions."
         )
-        _tracer.assume("attention", message)
+        tracer.assume("attention", message)
         name = "inductor::flex_attention_backward" if backward else "inductor::flex_attention"
         figures = {"backward": backward} | self.figures(tensors)
         _launch(name, tensors, {key for key in tensors if key.startswith(results)}, figures)
@@ -64,7 +65,7 @@ class OpaqueKernel:
         self._has_product = "tl.dot" in ast.unparse(function)
 
     def run(self, *args: Any, **_: Any) -> None:
-        if self._has_product and self._name not in _costs.registered:
+        if self._has_product and self._name not in costs.registered:
             warn_of_uncounted_product(self._name, "it is within compiled code")
         record_foreign_kernel(self._name, args[: self._count], {})
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense_tensors
 
-from .. import _tracer
-from .._hooks import StepHooks
-from .._patches import Patches
+from .._native import tracer
+from .._patching.patches import Patches
+from .._watch.hooks import StepHooks
 
 
 def _gpu(index: int) -> torch.device:
@@ -64,7 +64,7 @@ def run_data_parallel(patches: Patches, hooks: StepHooks) -> None:
         replica = copy(module)
         hooks.note_replica(replica, module)
         # Assumed: setting each of a replica's attributes costs what a call into PyTorch does.
-        _tracer.count_host_calls(1 + len(module._parameters) + len(module._buffers) + len(module._modules))
+        tracer.count_host_calls(1 + len(module._parameters) + len(module._buffers) + len(module._modules))
         return replica
 
     for function in _scatter, _gather, _broadcast, _broadcast_coalesced:

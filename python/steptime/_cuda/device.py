@@ -5,8 +5,8 @@ import uuid
 from types import FrameType
 from typing import Any
 
-from .. import _tracer
-from .._source import OWN_FOLDER, TORCH_FOLDER
+from .._native import tracer
+from .._native.source import OWN_FOLDER, TORCH_FOLDER
 
 # What the trace calls each property that can change a script's behaviour.
 _RECORDED_AS = {
@@ -26,7 +26,7 @@ def _note_read(name: str) -> None:
             name = "bf16_support"
         frame = frame.f_back
     if frame is not None and not frame.f_code.co_filename.startswith(TORCH_FOLDER):
-        _tracer.read_gpu_property(name)
+        tracer.read_gpu_property(name)
 
 
 class DeviceProperties:

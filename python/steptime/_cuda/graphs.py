@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .. import _tracer
-from .._hooks import StepHooks
-from .._patches import Patches
+from .._native import tracer
+from .._patching.patches import Patches
+from .._watch.hooks import StepHooks
 
 Pool = tuple[int, int]
 
@@ -34,24 +34,24 @@ def patch_cuda_graphs(patches: Patches, hooks: StepHooks) -> None:
 
         def capture_begin(self, pool: Pool | None = None, *_: Any, **__: Any) -> None:
             self._pool = pool or new_pool()
-            _tracer.begin_capture()
+            tracer.begin_capture()
             self._boundaries = hooks.captured = []
 
         def capture_end(self) -> None:
             hooks.captured = None
-            self._number = _tracer.end_capture()
-            size = _tracer.graph_scratch_bytes(self._number)
+            self._number = tracer.end_capture()
+            size = tracer.graph_scratch_bytes(self._number)
             self._scratch = scratch.setdefault(self._pool, torch.empty(0, dtype=torch.uint8, device="cuda"))
             storage = self._scratch.untyped_storage()
             if size > storage.nbytes():
                 storage.resize_(0)
                 storage.resize_(size)
-            _tracer.assume("graph", "A CUDA graph's private memory pool is counted as allocated.")
+            tracer.assume("graph", "A CUDA graph's private memory pool is counted as allocated.")
 
         def replay(self) -> None:
             if self._number is None:
                 raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
-            _tracer.replay(self._number)
+            tracer.replay(self._number)
             hooks.replay(self._boundaries)
 
         def _do_nothing(self, *_: Any) -> None:

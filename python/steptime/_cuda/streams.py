@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from .. import _tracer
-from .._source import location
+from .._native import tracer
+from .._native.source import location
 
 _CUDA = 1  # c10::DeviceType
 
@@ -27,7 +27,7 @@ class Event(torch.Event):
         super().wait(stream or torch.accelerator.current_stream())
 
     def elapsed_time(self, other: torch.Event) -> float:
-        _tracer.assume("value", "The time between two CUDA events is taken as 1 ms.", location())
+        tracer.assume("value", "The time between two CUDA events is taken as 1 ms.", location())
         return 1.0
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from .. import _tracer
-from .._patches import Patches
-from .._source import location
+from .._native import tracer
+from .._native.source import location
+from .._patching.patches import Patches
 from . import streams
 from .device import DeviceProperties
 
@@ -31,7 +31,7 @@ def _exchange_device(index: int) -> int:
 
 
 def _idle_sensor(*_: Any, **__: Any) -> int:
-    _tracer.assume("value", "The GPU's sensors read 0.", location())
+    tracer.assume("value", "The GPU's sensors read 0.", location())
     return 0
 
 
@@ -101,7 +101,7 @@ def _patch_device(patches: Patches, gpu: dict[str, Any], count: int) -> None:
     patches.set(torch.cuda.streams, "Stream", streams.Stream)
     patches.set(torch.cuda.streams, "Event", streams.Event)
     patches.set(torch.cuda.nvtx, "_nvtx", _Nvtx())
-    _tracer.set_default_generator(torch.cuda.default_generators[0])
+    tracer.set_default_generator(torch.cuda.default_generators[0])
 
 
 def _memory_statistics(device: int) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _memory_statistics(device: int) -> dict[str, Any]:
 
 
 def _configure_allocator(settings: str) -> None:
-    _tracer.add_allocator_settings(settings)
+    tracer.add_allocator_settings(settings)
 
 
 def _patch_memory(patches: Patches) -> None:
@@ -142,7 +142,7 @@ def _patch_memory(patches: Patches) -> None:
     def resize_storage(storage: torch.UntypedStorage, size: int) -> Any:
         if storage.device.type != "cuda":
             return resize(storage, size)
-        _tracer.resize_storage(storage, size)
+        tracer.resize_storage(storage, size)
         return storage
 
     patches.set(torch.UntypedStorage, "__new__", staticmethod(create_storage))
@@ -161,7 +161,7 @@ def _patch_cudnn(patches: Patches) -> None:
 def _can_use_attention(backend: Any, call: Any, _debug: bool = False) -> bool:
     operands = call.query, call.key, call.value, call.attn_mask
     options = call.dropout, call.is_causal, call.enable_gqa
-    return call.query.is_cuda and bool(_tracer.can_use_attention(int(backend), operands, *options))
+    return call.query.is_cuda and bool(tracer.can_use_attention(int(backend), operands, *options))
 
 
 def _patch_attention(patches: Patches) -> None:

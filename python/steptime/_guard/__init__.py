@@ -4,8 +4,8 @@ The guard itself is in the C library's place (guard/). Python adds what cannot b
 read, which files are downloads, and the libraries that go around the C library.
 """
 
-from .._patches import Patches
-from . import native
+from .._native import guard
+from .._patching.patches import Patches
 from .downloads import keep_downloads
 from .http_clients import judge_requests
 from .hub import hold_back_uploads
@@ -16,7 +16,7 @@ from .trackers import switch_trackers_off
 def patch_libraries(patches: Patches) -> None:
     guide_native_writers(patches)
     keep_downloads(patches)
-    if native.holds_back_requests():
+    if guard.holds_back_requests():
         judge_requests(patches)
         hold_back_uploads(patches)
         switch_trackers_off(patches)

@@ -5,19 +5,19 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._imports import when_imported
-from .._patches import Patches
-from . import native
+from .._native import guard
+from .._patching.imports import when_imported
+from .._patching.patches import Patches
 
 
 def _download_into(folder: Any, download: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    outer, finished_in = native.begin_download(), None
+    outer, finished_in = guard.begin_download(), None
     try:
         result = download(*args, **kwargs)
         finished_in = os.path.realpath(os.path.expanduser(folder))
         return result
     finally:
-        native.checked(native.end_download(outer, finished_in))
+        guard.checked(guard.end_download(outer, finished_in))
 
 
 def keep_downloads(patches: Patches) -> None:

@@ -15,9 +15,9 @@ from types import FrameType, ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._imports import when_imported
-from .._patches import Patches
-from . import native
+from .._native import guard
+from .._patching.imports import when_imported
+from .._patching.patches import Patches
 
 # The Hub's query for files' details, and the token without which a cloud machine cannot learn its own credentials.
 _READ_ONLY_PATHS = re.compile(r"/api/(models|datasets|spaces|buckets)/.+/paths-info(/[^/]+)?|/latest/api/token")
@@ -32,7 +32,7 @@ def _is_read(method: str, url: object) -> bool:
 
 def _is_own_server(host: str, port: int | None) -> bool:
     """One that the script or its children started on this machine."""
-    return host in ("localhost", "127.0.0.1", "0.0.0.0", "::1") and port is not None and native.is_own_port(port)
+    return host in ("localhost", "127.0.0.1", "0.0.0.0", "::1") and port is not None and guard.is_own_port(port)
 
 
 def _may_go(method: str, url: object, host: str, port: int | None, headers: Mapping[str, Any]) -> bool:
@@ -40,12 +40,12 @@ def _may_go(method: str, url: object, host: str, port: int | None, headers: Mapp
     if _is_own_server(host, port):
         return True
     if any(name.lower() == "upgrade" for name in headers):  # a WebSocket begins as a GET
-        native.note_held_back(f"a WebSocket to {host}")
+        guard.note_held_back(f"a WebSocket to {host}")
         raise PermissionError(
             f"steptime refused a WebSocket to {host}, which may not be a read; --allow-network allows it"
         )
     if not (is_read := _is_read(method, url)):
-        native.note_held_back(f"{method.upper()} to {host}")
+        guard.note_held_back(f"{method.upper()} to {host}")
     return is_read
 
 
@@ -79,11 +79,11 @@ def _patch_socket(patches: Patches, socket: ModuleType) -> None:
     plain_connect = socket.socket.connect
 
     def connect(self: Any, address: Any) -> None:
-        before = native.set_only_reads(_is_reading.get() or _is_opening_http_connection())
+        before = guard.set_only_reads(_is_reading.get() or _is_opening_http_connection())
         try:
             plain_connect(self, address)
         finally:
-            native.set_only_reads(before)
+            guard.set_only_reads(before)
 
     patches.set(socket.socket, "connect", connect)
 

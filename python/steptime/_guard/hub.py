@@ -5,16 +5,16 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._imports import when_imported
-from .._patches import Patches
-from . import native
+from .._native import guard
+from .._patching.imports import when_imported
+from .._patching.patches import Patches
 
 _NO_COMMIT = "0" * 40
 
 
 def _patch_api(patches: Patches, api: ModuleType, created: set[str]) -> None:
     def url_of(client: Any, repo_id: str, repo_type: str | None) -> str:
-        native.note_held_back(f"changes to {repo_id} on the Hub")
+        guard.note_held_back(f"changes to {repo_id} on the Hub")
         prefix = api.constants.REPO_TYPES_URL_PREFIXES.get(repo_type, "")
         return f"{client.endpoint}/{prefix}{repo_id if '/' in repo_id else 'user/' + repo_id}"
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._imports import when_imported
-from .._patches import Patches
-from . import native
+from .._native import guard
+from .._patching.imports import when_imported
+from .._patching.patches import Patches
 
 
 def _open_library(open_library: Callable[..., Any], name: Any, *args: Any, **kwargs: Any) -> Any:
     """The guard's library has the C library behind it, so it serves in its place."""
     is_the_c_library = name is not None and os.path.basename(os.fsdecode(name)) == "libc.so.6"
-    return open_library(str(native.LIBRARY) if is_the_c_library else name, *args, **kwargs)
+    return open_library(str(guard.LIBRARY) if is_the_c_library else name, *args, **kwargs)
 
 
 def _serialize_file(serialize: Callable[..., Any], tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:

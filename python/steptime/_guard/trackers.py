@@ -6,9 +6,9 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._imports import when_imported
-from .._patches import Patches
-from . import native
+from .._native import guard
+from .._patching.imports import when_imported
+from .._patching.patches import Patches
 
 _SETTINGS = {
     "wandb": {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"},
@@ -23,7 +23,7 @@ _SETTINGS = {
 
 def _patch_wandb(patches: Patches, wandb: ModuleType) -> None:
     def init(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        native.note_held_back("a run in Weights & Biases")
+        guard.note_held_back("a run in Weights & Biases")
         return original(*args, **kwargs | {"mode": "disabled"})  # the script's own choice would override the variable
 
     patches.wrap(wandb, "init", init)
@@ -37,15 +37,15 @@ def _patch_mlflow(patches: Patches, tracking: ModuleType) -> None:
         address = original(*args, **kwargs)
         if urlsplit(address).scheme in ("", "file", "sqlite") and address != "databricks":
             return address
-        native.note_held_back("a run in MLflow")
-        return f"file://{native.run_folder()}/mlflow"
+        guard.note_held_back("a run in MLflow")
+        return f"file://{guard.run_folder()}/mlflow"
 
     patches.wrap(tracking, "_resolve_tracking_uri", resolve)
 
 
 def _patch_comet(patches: Patches, comet: ModuleType) -> None:
     def begin(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        native.note_held_back("an experiment in Comet")
+        guard.note_held_back("an experiment in Comet")
         original(*args, **kwargs)
 
     def start(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .. import _tracer
-from .._core import InputError
+from .._native import tracer
+from .._native.core import InputError
 from .decoder import Decoder
 from .fine_tuning import adamw_8bit, describe_fine_tuning, prepare_for_fine_tuning
 from .parallel import blocks_of, join_world, materialise, mesh_of, shard
@@ -77,7 +77,7 @@ def _declare(workload: Workload, decoder: Decoder | None, options: Options) -> N
         options.batch_size * options.micro_batches if options.layout.splits_layers or options.micro_batches > 1 else 0
     )
     facts = decoder.facts() | {"length": workload.length} if decoder else {}
-    _tracer.declare_step(options.parallel, options.layout.replicas, samples, samples * workload.length, facts.items())
+    tracer.declare_step(options.parallel, options.layout.replicas, samples, samples * workload.length, facts.items())
 
 
 def _optimizer_for(model: torch.nn.Module, options: Options) -> torch.optim.Optimizer | None:
@@ -117,7 +117,7 @@ def build_step(model: str, options: Options) -> Callable[[], None]:
     description = _describe(workload, options)
     compute_dtype = AUTOCAST.get(options.precision)
     prepare_for_fine_tuning(workload.model, options, compute_dtype or options.dtype)
-    _tracer.assume("model", description + describe_fine_tuning(workload.model, options))
+    tracer.assume("model", description + describe_fine_tuning(workload.model, options))
     _declare(workload, decoder, options)
 
     call, run, split = workload.model, workload.run, None

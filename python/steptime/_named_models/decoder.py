@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .. import _core
+from .._native import core
 from .parallel import blocks_of
 
 
@@ -33,7 +33,7 @@ class Decoder:
         self.config.num_hidden_layers = count
 
     def keep_stage(self, stage: int, stages: int) -> None:
-        counts = json.loads(_core.layers_by_stage(len(self.blocks), stages))
+        counts = json.loads(core.layers_by_stage(len(self.blocks), stages))
         self.keep_blocks(sum(counts[:stage]), counts[stage])
         if stage < stages - 1:
             for name, _ in list(self.body.named_children()):

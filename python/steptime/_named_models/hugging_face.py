@@ -11,9 +11,9 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from .. import _tracer
 from .._adapters.transformers.loading import quantisation_of
-from .._core import InputError
+from .._native import tracer
+from .._native.core import InputError
 from .workload import Options, Workload
 
 # In order of preference, for a config that names no class. Masked models have causal heads too, but seldom use them.
@@ -135,7 +135,7 @@ def hugging_face_workload(name: str, options: Options) -> Workload:
     config = _load_config(name)
     if (stored := quantisation_of(config)) and options.quantize is None:
         message = f"The checkpoint is quantised by {stored['quant_method']}, but is priced as plain; see --quantize."
-        _tracer.assume("weights", message, warning=True)
+        tracer.assume("weights", message, warning=True)
     kind = _model_class(config)
     task = _task_of(kind.__name__)
     if options.mode == "train" and hasattr(config.get_text_config(), "use_cache"):

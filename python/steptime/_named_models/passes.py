@@ -2,14 +2,14 @@
 
 import sys
 
-from .. import _tracer
+from .._native import tracer
 
 
 class Repeats:
     """The pass numbered `steady_from` is like all after it but the last."""
 
     def __init__(self, passes: int, steady_from: int) -> None:
-        session = sys.modules.get("steptime._session")
+        session = sys.modules.get("steptime._run.session")
         is_virtual = session is not None and session.Session.current is not None
         self.passes_run = min(passes, steady_from + 2) if is_virtual else passes
         self._left_out, self._steady_from = passes - self.passes_run, steady_from
@@ -17,6 +17,6 @@ class Repeats:
 
     def begin_pass(self, index: int) -> None:
         if index == self._steady_from:
-            self._position = _tracer.position()
+            self._position = tracer.position()
         elif index == self._steady_from + 1 and self._left_out:
-            _tracer.repeat(self._position, self._left_out)
+            tracer.repeat(self._position, self._left_out)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import loss_parallel
 
-from .._core import InputError
+from .._native.core import InputError
 from .decoder import Decoder
 from .parallel import materialise, mesh_of, shard
 from .passes import Repeats

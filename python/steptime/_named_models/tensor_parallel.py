@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from .._core import InputError
+from .._native.core import InputError
 from .decoder import Decoder
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]

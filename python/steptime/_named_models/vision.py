@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .._core import InputError
+from .._native.core import InputError
 from .workload import Options, Workload, unknown_model
 
 

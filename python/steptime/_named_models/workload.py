@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .. import _core
-from .._core import InputError
+from .._native import core
+from .._native.core import InputError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +76,7 @@ def parse_options(argv: list[str]) -> Options:
     """`argv` starts with the model's name. The GPUs are as many as torchrun, or the virtual GPU, says."""
     gpus = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
     words = json.dumps(argv, ensure_ascii=False).encode(errors="replace")  # a path need not be UTF-8
-    fields = json.loads(_core.model_options(words, gpus))
+    fields = json.loads(core.model_options(words, gpus))
     return Options(**fields | {"layout": Layout(**fields["layout"])})
 
 

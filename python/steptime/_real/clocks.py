@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._core import InputError
+from .._native.core import InputError
 from . import library
 
 

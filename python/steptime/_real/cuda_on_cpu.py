@@ -17,8 +17,8 @@ from typing import Any
 import torch
 import torch.utils._device
 
-from .._patches import Patches
-from .._source import TORCH_FOLDER
+from .._native.source import TORCH_FOLDER
+from .._patching.patches import Patches
 from . import library
 
 _CPU = torch.device("cpu")

@@ -3,9 +3,9 @@
 import ctypes
 from typing import TYPE_CHECKING, Any
 
-from .. import _tracer  # noqa: F401  (the library links to it)
-from .._build import device_library
-from .._core import SEAM, raise_failure
+from .._native import tracer  # noqa: F401  (the library links to it)
+from .._native.build import device_library
+from .._native.core import SEAM, raise_failure
 
 globals().update(SEAM.names | SEAM.bind(ctypes.CDLL(str(device_library())), "device_api", raise_failure))
 

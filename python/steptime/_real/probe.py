@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from .._core import InputError
+from .._native.core import InputError
 
 CPU_CAPABILITY = [8, 0]  # as in costmodel/device_file.cpp
 

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._core import Ending
-from .._patches import Patches
-from .._process import RunProcess
-from .._request import Request
-from .._script_run import ScriptRun
+from .._native.core import Ending
+from .._native.process import RunProcess
+from .._native.request import Request
+from .._patching.patches import Patches
+from .._run.script_run import ScriptRun
 from .cuda_on_cpu import put_cuda_on_cpu
 
 DONE, LEAVING = "steptime/done", "steptime/leaving"  # keys in the process group's store

@@ -11,18 +11,18 @@ from typing import Any, NoReturn
 
 import torch
 
-from .. import _tracer
 from .._compile import Compiler
-from .._core import Ending, InputError
-from .._imports import when_imported
-from .._launchers import place_given_by_launcher
-from .._patches import Patches
-from .._process import RunProcess
-from .._request import RealJob, Request, World
-from .._results import Trace
-from .._script_run import ScriptRun
-from .._session import Session
-from .._stand_ins import install_stand_ins
+from .._cuda.stand_ins import install_stand_ins
+from .._distributed.launchers import place_given_by_launcher
+from .._native import tracer
+from .._native.core import Ending, InputError
+from .._native.process import RunProcess
+from .._native.request import RealJob, Request, World
+from .._native.results import Trace
+from .._patching.imports import when_imported
+from .._patching.patches import Patches
+from .._run.script_run import ScriptRun
+from .._run.session import Session
 from . import library
 from .clocks import Clock, CpuClock, GpuClock
 from .cuda_on_cpu import put_cuda_on_cpu
@@ -56,7 +56,7 @@ class RealRun(ScriptRun):
         self._profiler: torch.profiler.profile | None = None
 
     def mark_step(self) -> None:
-        self._hooks.boundary(_tracer.StepRule.MARKER, 0)
+        self._hooks.boundary(tracer.StepRule.MARKER, 0)
 
     def _prepare_torch(self) -> None:
         patches = self._patches
@@ -68,7 +68,7 @@ class RealRun(ScriptRun):
         else:
             patches.set(torch, "compile", self._noting_use(torch.compile))
         library.begin_observing(json.dumps(self._request.gpu))
-        _tracer.watch(_tracer.WatchSettings(least_steps=self._request.least_steps))
+        tracer.watch(tracer.WatchSettings(least_steps=self._request.least_steps))
         self._hooks.install(patches)
         when_imported(patches, "transformers.generation.utils", self._make_generation_one_pass)
         patches.set(Session, "current", self)  # steptime.mark_step() looks there
@@ -94,7 +94,7 @@ class RealRun(ScriptRun):
             step = build_step(self._request.argv[0], parse_options(self._request.argv))
         else:
             return super()._execute()
-        _tracer.expect(_tracer.StepRule.MARKER)
+        tracer.expect(tracer.StepRule.MARKER)
         while True:
             step()
             self.mark_step()
@@ -127,12 +127,12 @@ class RealRun(ScriptRun):
     def _heartbeats(self) -> int:
         return super()._heartbeats() + self._steps_run
 
-    def _obey(self, directive: _tracer.Directive) -> None:
+    def _obey(self, directive: tracer.Directive) -> None:
         """Where the watch has seen enough, the recording ends and the timing begins."""
         self._ranks = max(self._ranks, world_size())
-        if directive != _tracer.Directive.STOP:
+        if directive != tracer.Directive.STOP:
             return
-        if self._stopping or self._job.steps == 0 or _tracer.launches() == 0:
+        if self._stopping or self._job.steps == 0 or tracer.launches() == 0:
             return self._stop()
         self._hooks.stop_recording()
         self._clock.reset_peaks()
@@ -179,7 +179,7 @@ class RealRun(ScriptRun):
 
     def _trace_json(self) -> str:
         library.stop_observing()
-        document = Trace(_tracer.finish(shlex.join(self._request.argv), torch.__version__)).to_dict()
+        document = Trace(tracer.finish(shlex.join(self._request.argv), torch.__version__)).to_dict()
         if self._on_cpu:
             document["gpu"]["sm_count"] = torch.get_num_threads()
             for tensor in document["tensors"]:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _process, _tracer
-from .._hooks import StepHooks
-from .._tracer import Directive, StepRule
+from .._native import process, tracer
+from .._native.tracer import Directive, StepRule
+from .._watch.hooks import StepHooks
 from . import library
 from .clocks import Clock
 
@@ -57,10 +57,10 @@ class StepMarks(StepHooks):
         return Pattern(StepRule(step.rule), sum(step.begin < mark.launches <= step.end for mark in ends), step.end)
 
     def boundary(self, rule: StepRule, key: int) -> None:
-        if not _process.is_traced():
+        if not process.is_traced():
             return
         if self._pattern is None:
-            launches = _tracer.launches()
+            launches = tracer.launches()
             counts = launches != self._launches_at[rule]
             self._launches_at[rule] = launches
             if counts:

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from .._core import InputError
-from .._results import Trace
+from .._native.core import InputError
+from .._native.results import Trace
 
 PARENT_DESCRIPTOR = 3
 ONCE = -1.0
@@ -34,7 +34,7 @@ def _python_calls(device: str) -> Callable[[bytes, int], None]:
 
 def _direct_calls() -> tuple[int | None, str]:
     """The function that calls cuBLASLt and cuDNN, or why there is none."""
-    from .._build import direct_calls_library
+    from .._native.build import direct_calls_library
 
     try:
         find = ctypes.CDLL(str(direct_calls_library())).steptime_direct_calls

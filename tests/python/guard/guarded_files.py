@@ -8,7 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from steptime._core import NATIVE
+from steptime._native.core import NATIVE
 
 NO_STEP = "ended without starting a Python that ran a step on the GPU\n"
 LANDLOCK_CREATE_RULESET = 444

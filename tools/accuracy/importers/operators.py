@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import steptime._core
+import steptime._native.core
 
 from .. import share_of
 from .steps import Row
@@ -168,7 +168,7 @@ def _write_timings(path: Path, gpu: str, labels: Row, timed: Iterable[tuple[str,
     samples = collections.defaultdict(list)
     for call, microseconds in timed:
         samples[call].append(microseconds)
-    hardware = json.loads(steptime._core.find_gpu(gpu, 1))
+    hardware = json.loads(steptime._native.core.find_gpu(gpu, 1))
     device = json.loads((GPU_FILES / f"{hardware['id']}.json").read_text())
     header = {"format": "steptime-benchmarks", "version": 2, "hardware": hardware, "versions": {}, "device": device}
     lines = [header | {"labels": labels}, *({"call": json.loads(call), "warm_us": us} for call, us in samples.items())]

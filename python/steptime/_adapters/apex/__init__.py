@@ -3,9 +3,9 @@
 from importlib.machinery import PathFinder
 from typing import Any, NoReturn
 
-from ... import _tracer
-from ..._patches import Patches
-from ..._source import location
+from ..._native import tracer
+from ..._native.source import location
+from ..._patching.patches import Patches
 from ..absent import Contents, refuse
 from . import normalization, optimizers, parallel
 from .amp import Amp
@@ -34,7 +34,7 @@ def _named(*things: Any) -> dict[str, Any]:
 
 def contents(patches: Patches) -> Contents:
     message = "A stand-in took the place of apex. Its kernels are priced as PyTorch's that move the same bytes."
-    _tracer.assume("library", message, location())
+    tracer.assume("library", message, location())
     amp, norms = Amp(patches), _named(*normalization.INTERFACE)
     return {
         "apex": {},

@@ -10,10 +10,10 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
-from ... import _tracer
-from ..._described_kernels import launch
-from ..._patches import Patches
-from ..._source import location
+from ..._kernels.described import launch
+from ..._native import tracer
+from ..._native.source import location
+from ..._patching.patches import Patches
 from ..absent import wrap_method
 
 Function = Callable[..., Any]
@@ -209,7 +209,7 @@ class Amp:
             wrap_method(optimizer, "step", self._call_without_casts)
 
     def _cast_from_now_on(self) -> None:
-        _tracer.assume("library", "At O1, autocast chooses each operator's type; apex's own lists differ a little.")
+        tracer.assume("library", "At O1, autocast chooses each operator's type; apex's own lists differ a little.")
         self._patches.callback(torch.clear_autocast_cache)
         self._patches.callback(torch.set_autocast_dtype, "cuda", torch.get_autocast_dtype("cuda"))
         self._patches.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))
@@ -254,7 +254,7 @@ class Amp:
             weights.unscale(scaler.loss_scale)
         if is_dynamic and not delay_overflow_check:
             message = "The .item() here is amp's check for overflow, which a fixed loss_scale removes. None is found."
-            _tracer.assume("library", message, location())
+            tracer.assume("library", message, location())
             self._overflow.item()
         scaler.unskipped += not delay_overflow_check
 

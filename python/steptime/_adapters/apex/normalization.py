@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ... import _tracer
-from ..._source import location
+from ..._native import tracer
+from ..._native.source import location
 
 Shape = Sequence[int]
 Tensor = torch.Tensor
@@ -25,7 +25,7 @@ def _normalize(
     """Under autocast, PyTorch's norms widen to float32 and apex's narrow."""
     if memory_efficient:
         message = "apex's memory_efficient norms are priced as ordinary ones, which keep their input."
-        _tracer.assume("memory", message, location(), warning=True)
+        tracer.assume("memory", message, location(), warning=True)
     dtype = torch.get_autocast_dtype("cuda") if _is_in_autocast_block() else input.dtype
     with torch._C._DisableAutocast():
         return norm(input.to(dtype), shape, *(None if w is None else w.to(dtype) for w in weights), eps=eps)

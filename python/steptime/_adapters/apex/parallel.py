@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..._described_kernels import launch_sweep
+from ..._kernels.described import launch_sweep
 from ..absent import refuse
 
 

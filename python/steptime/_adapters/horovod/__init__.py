@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ... import _tracer
-from ..._core import InputError
-from ..._patches import Patches
-from ..._source import location
+from ..._native import tracer
+from ..._native.core import InputError
+from ..._native.source import location
+from ..._patching.patches import Patches
 from ..absent import Contents
 from .operations import Compression, Operations, Reduction
 from .optimizer import distribute
@@ -35,7 +35,7 @@ def _run(
 
 
 def contents(_: Patches) -> Contents:
-    _tracer.assume("library", f"A stand-in took the place of Horovod {VERSION}, as built with NCCL.", location())
+    tracer.assume("library", f"A stand-in took the place of Horovod {VERSION}, as built with NCCL.", location())
     operations = Operations()
     interface: dict[str, Any] = {name: getattr(operations, name) for name in vars(Operations) if name[0] != "_"}
     interface |= {name: functools.partial(bool, answer) for name, answer in _BUILD.items()}

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ... import _tracer
-from ..._core import InputError
-from ..._described_kernels import launch_sweep
-from ..._source import location
+from ..._kernels.described import launch_sweep
+from ..._native import tracer
+from ..._native.core import InputError
+from ..._native.source import location
 
 DEFAULT_THRESHOLD_BYTES = 128 << 20
 DEFAULT_CYCLE_MS = 1
@@ -62,10 +62,10 @@ class Queue:
         if not tensor.is_cuda:
             dist.all_reduce(tensor, op)
             return Handle(tensor if math.prod(factors) == 1 else tensor.copy_(tensor * math.prod(factors)), turn=0)
-        if _tracer.launches() - self._cycle_began >= self._cycle_launches:
+        if tracer.launches() - self._cycle_began >= self._cycle_launches:
             self._end_cycle()
         if not self._batches:
-            self._cycle_began = _tracer.launches()
+            self._cycle_began = tracer.launches()
         key = tensor.dtype, op, factors
         if key in self._batches and self._batches[key].nbytes + tensor.nbytes > self._threshold:
             self._send(self._batches.pop(key))
@@ -94,7 +94,7 @@ class Queue:
             torch.cuda.current_stream().wait_stream(self._stream)
             if self._blocks_host:
                 message = "The synchronize() here is Horovod's own; HOROVOD_ENABLE_ASYNC_COMPLETION=1 removes it."
-                _tracer.assume("library", message, location())
+                tracer.assume("library", message, location())
                 self._stream.synchronize()
         return handle.output
 
@@ -112,7 +112,7 @@ class Queue:
                 f"Horovod fuses the tensors that come within a cycle, taken as {self._cycle_launches:g} launches, "
                 f"up to {self._threshold / 2**20:g} MiB. The ranks' negotiation is not counted."
             )
-            _tracer.assume("distributed", message)
+            tracer.assume("distributed", message)
         turn = self.issue(tensors[0], lambda: collective(tensors, batch), batch.ready).turn
         for handle in batch.handles:
             handle.turn = turn
@@ -127,7 +127,7 @@ class Queue:
 
     def _reduce_fused(self, tensors: list[torch.Tensor], batch: _Batch) -> None:
         assert self._buffer is not None
-        if all(_tracer.has_values(tensor) for tensor in tensors):  # counts and metrics, which a script may read
+        if all(tracer.has_values(tensor) for tensor in tensors):  # counts and metrics, which a script may read
             packed = torch.cat([tensor.flatten() for tensor in tensors])  # the buffer is too large to keep values
             self._reduce_alone([packed], batch)
             for tensor, part in zip(tensors, packed.split([tensor.numel() for tensor in tensors]), strict=True):

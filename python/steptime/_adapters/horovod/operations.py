@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from ... import _tracer
-from ..._source import location
+from ..._native import tracer
+from ..._native.source import location
 from ..absent import refuse
 from .fusion import Handle, Queue
 
@@ -203,7 +203,7 @@ class Operations:
         refuse_options(options)
         if root_rank != self.rank():
             message = f"Rank {root_rank} is not traced, so what it broadcasts is taken to equal this rank's object."
-            _tracer.assume("distributed", message, location(), warning=True)
+            tracer.assume("distributed", message, location(), warning=True)
         return obj
 
     def broadcast_parameters(self, params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ... import _tracer
-from ..._hooks import StepHooks
-from ..._patches import Patches
-from ..._source import location
+from ..._native import tracer
+from ..._native.source import location
+from ..._patching.patches import Patches
+from ..._watch.hooks import StepHooks
 
 
 def _adjust_if_possible(adjust: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -26,15 +26,15 @@ def patch(patches: Patches, hooks: StepHooks, generation: ModuleType) -> None:
     def timed_generate(generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal tokens
         tokens = 0
-        _tracer.assume("value", "No sequence ends early: generate() runs to its length limit.", location())
+        tracer.assume("value", "No sequence ends early: generate() runs to its length limit.", location())
         with hooks.one_forward_pass():
-            _tracer.mark_token(0)
+            tracer.mark_token(0)
             return generate(*args, **kwargs)
 
     def after_each_token(check_for_stop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal tokens
         tokens += 1
-        _tracer.mark_token(tokens)
+        tracer.mark_token(tokens)
         return check_for_stop(*args, **kwargs)
 
     mixin = generation.GenerationMixin

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 import torch
 from torch.torch_version import TorchVersion
 
-from ... import _tracer
 from ..._compile.block_masks import unrecorded
-from ..._core import InputError
-from ..._imports import when_imported
-from ..._patches import Patches
-from ..._source import location
+from ..._native import tracer
+from ..._native.core import InputError
+from ..._native.source import location
+from ..._patching.imports import when_imported
+from ..._patching.patches import Patches
 from ..packed_linear import PACKED_METHODS, pack_linear_layers
 from ..weights import (
     load_no_weights,
@@ -89,7 +89,7 @@ def _note_default_kernels(model: torch.nn.Module) -> None:
     is_default = getattr(modeling_utils, "_kernels_enabled", lambda: False)()
     if is_default and any(hasattr(type(module), "kernel_layer_name") for module in model.modules()):
         message = "The model's own norms and other small layers are priced; transformers may fetch faster kernels."
-        _tracer.assume("weights", message, location())
+        tracer.assume("weights", message, location())
 
 
 def _choose_quantiser(choose: Callable[..., Any], config: Any, asked: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ... import _tracer
-from ..._source import location
+from ..._native import tracer
+from ..._native.source import location
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _HEADER_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -19,7 +19,7 @@ def available_attention(asked: Any) -> Any:
     if isinstance(asked, Mapping):
         return {part: available_attention(name) for part, name in asked.items()}
     if isinstance(asked, str) and "/" in asked and "flash" not in asked:  # the adapter for flash-attn serves that
-        _tracer.assume("attention", f"PyTorch's own fused attention stands in for {asked}.", location())
+        tracer.assume("attention", f"PyTorch's own fused attention stands in for {asked}.", location())
         return "sdpa"
     return asked
 
@@ -52,5 +52,5 @@ def checkpoint_dtype(config: Any, name: object, hub: Mapping[str, Any]) -> Any:
     if dtype := next(filter(None, [*stored, *(part.dtype for part in parts if part is not None)]), None):
         return dtype
     message = f"Neither the config of {name} nor its weights give a dtype, so float32 is taken; pass dtype= to choose."
-    _tracer.assume("precision", message, location(), warning=True)
+    tracer.assume("precision", message, location(), warning=True)
     return torch.float32

@@ -1,0 +1,1 @@
+"""Several GPUs: process groups, the other ranks, pipelines and launchers."""

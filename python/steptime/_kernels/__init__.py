@@ -1,0 +1,1 @@
+"""GPU work that PyTorch's dispatcher does not see, or whose cost the user declares."""

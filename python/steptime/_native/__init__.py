@@ -1,0 +1,1 @@
+"""The way into the C++ libraries, and the values that pass to and from them."""

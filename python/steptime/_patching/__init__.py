@@ -1,0 +1,1 @@
+"""Tools for replacing parts of torch and of other libraries."""

@@ -1,0 +1,1 @@
+"""Hooks that tell the tracer about modules, passes, updates and batches."""
