@@ -7,6 +7,7 @@
 #include "steptime/device.h"
 #include "steptime/error.h"
 #include "tracer/format/json_reader.h"
+#include "tracer/format/text.h"
 
 namespace steptime {
 namespace {
@@ -232,7 +233,7 @@ Device read_device(std::string_view text, std::string_view origin) {
 }
 
 bool reads_in_lower_case(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  to_lower(text);
   try {
     std::ignore = read_device(text, "");
     return true;

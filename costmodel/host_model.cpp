@@ -1,7 +1,6 @@
 #include "steptime/host_model.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "costmodel/calibrated/coefficients.h"
 

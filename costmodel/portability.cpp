@@ -27,13 +27,16 @@ const AttentionCall* call_behind(const Operator& op, const Trace& trace) {
   return found == trace.attention_calls.end() ? nullptr : &*found;
 }
 
+Unsupported too_old(const GpuIdentity& gpu, std::string_view what, std::string_view needed) {
+  return Unsupported{fmt::format("{} cannot run this step: {} needs compute capability {}, and it has {}.{}", gpu.id,
+                                 what, needed, gpu.capability.major, gpu.capability.minor)};
+}
+
 void check_dtype(const Device& device, const Operator& op, const Kernel& kernel, std::vector<Assumption>& notes) {
   if (kernel.kind > KernelClass::depthwise_convolution) return;  // other kernels compute in float32 anyway
   const GpuIdentity& gpu = device.identity;
   const auto refuse = [&](std::string_view needed) {
-    return Unsupported(fmt::format("{} cannot run this step: {} in {} needs compute capability {}, and it has {}.{}",
-                                   gpu.id, op.name, name_of(kernel.dtype), needed, gpu.capability.major,
-                                   gpu.capability.minor));
+    return too_old(gpu, fmt::format("{} in {}", op.name, name_of(kernel.dtype)), needed);
   };
   const auto warn = [&](std::string message) {
     notes.push_back({.kind = "dtype", .message = std::move(message), .warning = true});
@@ -73,11 +76,8 @@ bool property_differs(std::string_view property, const GpuIdentity& a, const Gpu
 }  // namespace
 
 DeviceWork work_on(const Device& device, const Operator& op, const Trace& trace) {
-  if (trace.compiled && device.identity.capability < oldest_for_inductor) {
-    throw Unsupported(
-        fmt::format("{} cannot run this step: torch.compile needs compute capability 7.0, and it has {}.{}",
-                    device.identity.id, device.identity.capability.major, device.identity.capability.minor));
-  }
+  if (trace.compiled && device.identity.capability < oldest_for_inductor)
+    throw too_old(device.identity, "torch.compile", "7.0");
   DeviceWork result;
   if (op.runs_on_host()) return result;
   if (op.name == graph_cut) {
@@ -88,9 +88,7 @@ DeviceWork work_on(const Device& device, const Operator& op, const Trace& trace)
   }
   if (op.is(Trait::flash) && !op.is(Trait::scaled_dot_product) && is_cuda(device.identity) &&
       device.identity.capability < ampere) {
-    throw Unsupported(
-        fmt::format("{} cannot run this step: flash attention needs compute capability 8.0, and it has {}.{}",
-                    device.identity.id, device.identity.capability.major, device.identity.capability.minor));
+    throw too_old(device.identity, "flash attention", "8.0");
   }
   const AttentionCall* attention = call_behind(op, trace);
   AttentionBackend backend = AttentionBackend::flash;

@@ -4,7 +4,6 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <functional>
 #include <initializer_list>
 #include <string>

@@ -1,27 +1,11 @@
 #include "rules.h"
 
 #include <algorithm>
-#include <stdexcept>
 #include <string>
 
 #include "steptime/error.h"
-#include "tracer/format/text.h"
 
 namespace steptime::rules {
-
-void RuleTable::add(std::string_view names, Rule rule) {
-  for (const std::string_view name : split(names, ' ')) {
-    if (!rules_.emplace(name, rule).second) throw std::logic_error("two work rules for " + std::string(name));
-  }
-}
-
-Rule RuleTable::find(std::string_view operator_name) const {
-  if (!has_trait(operator_name, Trait::aten)) return nullptr;
-  const std::string_view name = without_aten(operator_name);
-  auto found = rules_.find(name);
-  if (found == rules_.end() && name.ends_with('_')) found = rules_.find(name.substr(0, name.size() - 1));
-  return found == rules_.end() ? nullptr : found->second;
-}
 
 void reject(const Operator& op, std::string_view reason) { throw InputError(op.name + " " + std::string(reason)); }
 

@@ -1,28 +1,18 @@
 // The table of work rules, and the pieces that rules are built from.
 #pragma once
 
-#include <map>
 #include <string_view>
 #include <vector>
 
 #include "steptime/work.h"
 #include "tracer/format/layout.h"
 #include "tracer/format/result_shapes.h"
+#include "tracer/format/rules_by_name.h"
 
 namespace steptime::rules {
 
 using Rule = Work (*)(const Operator&);
-
-class RuleTable {
- public:
-  // `names` is a literal of operator names, without "aten::", between spaces. Throws on a duplicate.
-  void add(std::string_view names, Rule rule);
-  // An in-place operator with no entry of its own takes that of its functional form. Null if neither has one.
-  [[nodiscard]] Rule find(std::string_view operator_name) const;
-
- private:
-  std::map<std::string_view, Rule> rules_;
-};
+using RuleTable = RulesByName<Rule>;
 
 // Runs a rule, refusing impossible shapes and amounts, and dropping the kernels that have no data.
 [[nodiscard]] Work run_rule(Rule rule, const Operator& op);

@@ -5,6 +5,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "estimator/timeline/launches.h"
+
 namespace steptime::advice {
 namespace {
 
@@ -65,28 +67,26 @@ void Footprint::read_launches() {
   std::vector<double> results(blocks_);  // each block's last, which is as large as the next one's input
   std::int64_t passes = 0;
   Phase phase = Phase::forward;
-  for (const Event& event : step_->events) {
-    const auto* launch = std::get_if<Launch>(&event);
-    if (launch == nullptr) continue;
-    passes += std::exchange(phase, launch->phase) != Phase::backward && phase == Phase::backward ? 1 : 0;
-    const Operator& op = trace.operators[launch->op];
+  for (const Launch& launch : launches_in(*step_)) {
+    passes += std::exchange(phase, launch.phase) != Phase::backward && phase == Phase::backward ? 1 : 0;
+    const Operator& op = trace.operators[launch.op];
     if (op.outputs.empty() || op.runs_on_host()) continue;
     const TensorMeta& output = op.output();
-    if (const LaunchSite* site = site_of(trace, event); site != nullptr && site->kind == LaunchSite::Kind::adam) {
+    if (const LaunchSite* site = site_of(trace, launch); site != nullptr && site->kind == LaunchSite::Kind::adam) {
       if (output.dim() > 0) adam_element_bytes_ = std::max(adam_element_bytes_, element_bytes(output.dtype));
     }
     if (phase != Phase::forward) continue;
-    if (in_block(launch->module)) {
-      results[block_of_[launch->module]] = output.bytes();
+    if (in_block(launch.module)) {
+      results[block_of_[launch.module]] = output.bytes();
     } else if (op.is(Trait::softmax) && output.dim() > 1 && output.size(-1) >= least_vocabulary) {
       logits_ = std::max(logits_, output.numel());
     }
     const TensorMeta* weight = op.is(Trait::linear) ? op.optional_tensor("mat2") : nullptr;
-    if (weight != nullptr && weight->dim() == 2 && in_block(launch->module) &&
+    if (weight != nullptr && weight->dim() == 2 && in_block(launch.module) &&
         std::ranges::min(weight->sizes) > largest_adapter_rank) {
       const double widths = static_cast<double>(weight->size(0) + weight->size(1));
-      weights_[launch->module] = {.elements = weight->numel(),
-                                  .activation_bytes = output.bytes() * widths / static_cast<double>(weight->size(1))};
+      weights_[launch.module] = {.elements = weight->numel(),
+                                 .activation_bytes = output.bytes() * widths / static_cast<double>(weight->size(1))};
     }
   }
   block_input_bytes_ = std::accumulate(results.begin(), results.end(), 0.0);

@@ -223,23 +223,17 @@ std::optional<Proposal> fuse_attention(const Baseline& baseline) {
   }
   if (fused.empty()) return std::nullopt;
   // Each pass of each call has one softmax, and the fused kernel takes its place.
-  rewrite.edit([&](std::span<const Event> events) {
-    for (const Event& event : events) {
-      const auto found = fused.find(site_of(trace, event));
-      if (found == fused.end()) {
-        rewrite.emit(event);
-        continue;
-      }
-      Launch launch = std::get<Launch>(event);
-      const Operator& unfused = trace.operators[launch.op];
-      if (!unfused.is(Trait::softmax)) {
-        if (launch.phase != Phase::backward) rewrite.drop(launch);
-        continue;
-      }
-      for (const int op : found->second.at(unfused.is(Trait::backward) ? 1 : 0)) {
-        launch.op = op;
-        rewrite.emit(launch);
-      }
+  rewrite.edit_launches([&](Launch launch) {
+    const auto found = fused.find(site_of(trace, launch));
+    if (found == fused.end()) return rewrite.emit(launch);
+    const Operator& unfused = trace.operators[launch.op];
+    if (!unfused.is(Trait::softmax)) {
+      if (launch.phase != Phase::backward) rewrite.drop(launch);
+      return;
+    }
+    for (const int op : found->second.at(unfused.is(Trait::backward) ? 1 : 0)) {
+      launch.op = op;
+      rewrite.emit(launch);
     }
   });
   advice.message = fmt::format(

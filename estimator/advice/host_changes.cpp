@@ -183,12 +183,9 @@ std::optional<Proposal> double_the_batch(const Baseline& baseline) {
     }
     rewrite.add(std::move(cost));
   }
-  rewrite.edit([&](std::span<const Event> events) {
-    for (Event event : events) {
-      auto* launch = std::get_if<Launch>(&event);
-      if (launch != nullptr && launch->phase != Phase::optimizer) launch->op += static_cast<int>(costs.size());
-      rewrite.emit(event);
-    }
+  rewrite.edit_launches([&](Launch launch) {
+    if (launch.phase != Phase::optimizer) launch.op += static_cast<int>(costs.size());
+    rewrite.emit(launch);
   });
   return Proposal{.advice = {.kind = "launch_bound",
                              .message = "The GPU is often idle, waiting for the host to launch kernels. Double the "

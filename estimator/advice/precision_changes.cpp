@@ -113,18 +113,12 @@ std::optional<Proposal> turn_autocast_off(const Baseline& baseline) {
     choose_batch_norm(op);
     index = rewrite.add(std::move(op));
   }
-  rewrite.edit([&](std::span<const Event> events) {
-    for (Event event : events) {
-      auto* launch = std::get_if<Launch>(&event);
-      if (launch != nullptr && indices[launch->op] == dropped) {
-        // In the forward pass, autocast's casts are no calls of the script's.
-        launch->host_calls += launch->phase == Phase::backward ? 0 : 1;
-        rewrite.drop(*launch);
-        continue;
-      }
-      if (launch != nullptr) launch->op = indices[launch->op];
-      rewrite.emit(event);
-    }
+  rewrite.edit_launches([&](Launch launch) {
+    launch.op = indices[launch.op];
+    if (launch.op != dropped) return rewrite.emit(launch);
+    // In the forward pass, autocast's casts are no calls of the script's.
+    launch.host_calls += launch.phase == Phase::backward ? 0 : 1;
+    rewrite.drop(launch);
   });
   return propose(
       baseline, rewrite,

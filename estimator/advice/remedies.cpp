@@ -8,6 +8,7 @@
 
 #include "estimator/advice/changes.h"
 #include "estimator/advice/footprint.h"
+#include "estimator/timeline/launches.h"
 
 namespace steptime::advice {
 namespace {
@@ -28,20 +29,18 @@ class RemedyCosts {
     const Trace& trace = baseline.trace;
     const Step& usual = usual_step(trace.steps);
     timing_ = simulate(trace, baseline.pricing.costs, baseline.pricing.host).at(&usual - trace.steps.data());
-    for (const Event& event : usual.events) {
-      const auto* launch = std::get_if<Launch>(&event);
-      if (launch == nullptr) continue;
-      const Operator& op = trace.operators[launch->op];
+    for (const Launch& launch : launches_in(usual)) {
+      const Operator& op = trace.operators[launch.op];
       const auto add_to = [&](Part& part, bool belongs) {
-        if (belongs) part = {part.time + time_of(baseline.pricing.costs[launch->op]), part.launches + 1};
+        if (belongs) part = {part.time + time_of(baseline.pricing.costs[launch.op]), part.launches + 1};
       };
-      const bool forward = launch->phase == Phase::forward && !op.is(Trait::collective);
-      const LaunchSite* site = site_of(trace, event);
-      add_to(launch->phase == Phase::optimizer ? update_ : passes_, true);
+      const bool forward = launch.phase == Phase::forward && !op.is(Trait::collective);
+      const LaunchSite* site = site_of(trace, launch);
+      add_to(launch.phase == Phase::optimizer ? update_ : passes_, true);
       add_to(adam_, site != nullptr && site->kind == LaunchSite::Kind::adam);
-      add_to(blocks_, forward && footprint.in_block(launch->module));
-      add_to(linears_, forward && op.is(Trait::linear) && footprint.weights().contains(launch->module));
-      add_to(loss_, forward && !footprint.in_block(launch->module) && !op.outputs.empty() &&
+      add_to(blocks_, forward && footprint.in_block(launch.module));
+      add_to(linears_, forward && op.is(Trait::linear) && footprint.weights().contains(launch.module));
+      add_to(loss_, forward && !footprint.in_block(launch.module) && !op.outputs.empty() &&
                         op.output().numel() == footprint.logits());
     }
   }

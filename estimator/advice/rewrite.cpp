@@ -10,10 +10,6 @@
 namespace steptime::advice {
 namespace {
 
-bool concerns_memory(const Event& event) {
-  return std::holds_alternative<Allocate>(event) || std::holds_alternative<Free>(event);
-}
-
 void for_each_launch(std::span<const Step> steps, std::span<const OperatorCost> costs, const auto& visit) {
   std::vector<Seconds> times(costs.size());
   std::ranges::transform(costs, times.begin(), time_of);
@@ -57,6 +53,13 @@ void Rewrite::edit(const std::function<void(std::span<const Event>)>& edit) {
   }
 }
 
+void Rewrite::edit_launches(const std::function<void(Launch)>& edit) {
+  this->edit([&](std::span<const Event> events) {
+    for (const Event& event : events)
+      std::holds_alternative<Launch>(event) ? edit(std::get<Launch>(event)) : emit(event);
+  });
+}
+
 bool Rewrite::change_operators(const std::function<bool(Operator&)>& change, std::optional<Trait> only) {
   std::vector<int> indices;
   indices.reserve(baseline_.trace.operators.size());
@@ -66,11 +69,9 @@ bool Rewrite::change_operators(const std::function<bool(Operator&)>& change, std
     if (Operator op = traced; change(op)) indices.back() = add(std::move(op));
   }
   if (added_indices_.empty()) return false;
-  edit([&](std::span<const Event> events) {
-    for (Event event : events) {
-      if (auto* launch = std::get_if<Launch>(&event)) launch->op = indices[launch->op];
-      emit(event);
-    }
+  edit_launches([&](Launch launch) {
+    launch.op = indices[launch.op];
+    emit(launch);
   });
   return true;
 }

@@ -35,6 +35,8 @@ class Rewrite {
 
   // Sets the steps: `edit` gets the events of each traced step, and emits those to take their place.
   void edit(const std::function<void(std::span<const Event>)>& edit);
+  // The same for launches alone: `edit` gets a copy of each, and all other events stay.
+  void edit_launches(const std::function<void(Launch)>& edit);
   // Sets the steps to the traced ones, with their operators as `change` leaves them. Both say whether any changed.
   // With `only`, other operators are not even copied.
   bool change_operators(const std::function<bool(Operator&)>& change, std::optional<Trait> only = {});

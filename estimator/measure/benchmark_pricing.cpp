@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "estimator/compare/operator_times.h"
 #include "estimator/measure/benchmark.h"
 #include "estimator/measure/operator_key.h"
 

@@ -53,6 +53,15 @@ Operator piece_of(const Operator& op, std::size_t begin, std::size_t end) {
   return piece;
 }
 
+// The storage that a tensor's strides span.
+Bytes extent_of(const TensorMeta& tensor) {
+  if (tensor.numel() == 0) return {};
+  double elements = 1;
+  for (std::size_t i = 0; i < tensor.sizes.size(); ++i)
+    elements += static_cast<double>(tensor.sizes[i] - 1) * static_cast<double>(tensor.strides.at(i));
+  return {elements * element_bytes(tensor.dtype)};
+}
+
 }  // namespace
 
 std::string digest(std::string_view text) {
@@ -81,14 +90,6 @@ std::string brief(const Operator& op) {
     tensors.emplace_back("...");
   }
   return fmt::format("{}({})", without_aten(op.name), fmt::join(tensors, ", "));
-}
-
-Bytes extent_of(const TensorMeta& tensor) {
-  if (tensor.numel() == 0) return {};
-  double elements = 1;
-  for (std::size_t i = 0; i < tensor.sizes.size(); ++i)
-    elements += static_cast<double>(tensor.sizes[i] - 1) * static_cast<double>(tensor.strides.at(i));
-  return {elements * element_bytes(tensor.dtype)};
 }
 
 Bytes footprint_of(const Operator& op) {

@@ -25,9 +25,6 @@ constexpr std::string_view python_launch = "python::launch";
 // For people: "mm(float32[8,64], float32[64,32])", with the first few tensors only.
 [[nodiscard]] std::string brief(const Operator& op);
 
-// The storage that a tensor's strides span.
-[[nodiscard]] Bytes extent_of(const TensorMeta& tensor);
-
 // Of the arguments and the results together; those changed in place count once.
 [[nodiscard]] Bytes footprint_of(const Operator& op);
 

@@ -35,13 +35,13 @@ class Replay {
   Replay(const Trace& trace, std::span<const Workspace> workspaces, const ReplayOptions& options)
       : trace_(trace), workspaces_(workspaces), options_(options), allocator_(options.settings, options.limit) {}
 
-  Replayed run(const MemoryHistory& history, int most_rounds) {
+  Replayed run(const MemoryHistory& history) {
     blocks_.reserve((history.events.size() + trace_.steps.front().events.size()) / 2);
     if (!play_history(history)) return std::move(result_);
     older_ = history.older_blocks;
     stage_ = Stage::steady;
     history_blocks_ = blocks_.size();
-    for (round_ = 0; round_ < most_rounds; ++round_) {
+    for (round_ = 0; round_ < options_.most_rounds; ++round_) {
       const std::int64_t reserved = result_.peak_reserved;
       const int flushes = allocator_.flushes();
       if (!play_round()) break;
@@ -274,8 +274,7 @@ class Replay {
 
 Replayed replay(const Trace& trace, std::span<const Workspace> workspaces, const ReplayOptions& options) {
   Replay replay(trace, workspaces, options);
-  return trace.history ? replay.run(*trace.history, options.most_rounds)
-                       : replay.run(assumed_history(trace), options.most_rounds);
+  return trace.history ? replay.run(*trace.history) : replay.run(assumed_history(trace));
 }
 
 }  // namespace steptime

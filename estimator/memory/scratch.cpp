@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <sstream>
 
 #include "steptime/trace.h"
 
@@ -58,17 +57,6 @@ Workspace Stack::finish() {
 
 void Stack::release_to(std::size_t depth) {
   for (; held_.size() > depth; held_.pop_back()) workspace_.scratch.push_back(Workspace::release);
-}
-
-void Rules::add(const char* names, Rule rule) {
-  std::istringstream words(names);
-  for (std::string name; words >> name;) rules_["aten::" + name] = rule;
-}
-
-Rule Rules::find(const Operator& op) const {
-  const std::string_view name = op.name;
-  const auto found = rules_.find(name.substr(0, name.size() - (op.is(Trait::in_place) ? 1 : 0)));
-  return found == rules_.end() ? nullptr : found->second;
 }
 
 double accumulator_bytes(DType dtype) {

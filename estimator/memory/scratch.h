@@ -5,12 +5,11 @@
 #include <cmath>
 #include <cstdint>
 #include <functional>
-#include <map>
-#include <string>
 #include <vector>
 
 #include "steptime/gpu_identity.h"
 #include "steptime/operator.h"
+#include "tracer/format/rules_by_name.h"
 
 namespace steptime {
 
@@ -69,16 +68,7 @@ class Stack {
 };
 
 using Rule = void (*)(Stack&, const Operator&);
-
-// By ATen's names. One for `add` serves `add_` too.
-class Rules {
- public:
-  void add(const char* names, Rule rule);  // between spaces
-  [[nodiscard]] Rule find(const Operator& op) const;
-
- private:
-  std::map<std::string, Rule, std::less<>> rules_;
-};
+using Rules = RulesByName<Rule>;
 
 void add_attention_rules(Rules& rules);
 void add_indexing_rules(Rules& rules);

@@ -48,7 +48,7 @@ std::vector<Workspace> workspaces_of(const Trace& trace, const GpuIdentity& gpu)
                                    .torch_version = version_number(trace.torch_version),
                                    .cublas_bytes = cublas_bytes(trace.cublas_workspace_config, gpu.capability)};
   for (std::size_t i = 0; i < workspaces.size(); ++i) {
-    const scratch::Rule rule = rules.find(trace.operators[i]);
+    const scratch::Rule rule = rules.find(trace.operators[i].name);
     if (rule == nullptr) continue;
     scratch::Stack stack(platform);
     rule(stack, trace.operators[i]);

@@ -44,7 +44,7 @@ Json option_value(const ModelOption& option, std::string text) {
     if (count < 1) throw InputError(fmt::format("{} must be a positive whole number, not '{}'", option.name(), text));
     return count;
   }
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  to_lower(text);
   if (option.name() == "--mode" && text == "training") return "train";
   if (option.name() == "--mode" && (text == "inference" || text == "eval")) return "infer";
   const std::vector<std::string_view> choices = split(option.choices, ',');

@@ -61,11 +61,7 @@ std::vector<Column> columns_of(const Plan& plan) {
   const bool in_tokens = plan.job && plan.job->unit == Job::Unit::tokens;
   const std::vector<Column> figures{
       {"step", 'r', [](Entry c) { return time_text(c.result->step); }},
-      {"likely range", 'r',
-       [](Entry c) {
-         return fmt::format("{} to {}", number_text(Milliseconds(c.result->step_range[0]).count()),
-                            time_text(c.result->step_range[1]));
-       }},
+      {"likely range", 'r', [](Entry c) { return range_text(c.result->step_range[0], c.result->step_range[1]); }},
       {"samples/s", 'r', [in_tokens](Entry c) { return in_tokens ? "" : rate_text(c, c.result->samples); }},
       {"tokens/s", 'r', [](Entry c) { return rate_text(c, c.result->tokens); }},
       {"each GPU", 'r',

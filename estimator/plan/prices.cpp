@@ -87,7 +87,7 @@ struct Offer {
 // None unless the text is a catalogue. Clouds order their columns differently. A price is for the whole machine, and a
 // part of a GPU is no offer.
 std::optional<std::vector<Offer>> offers_in(std::string text, const std::string& path) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  to_lower(text);
   const std::vector<std::string> headings = cells_of(text.substr(0, text.find('\n')));
   if (std::ranges::count(headings, "acceleratorname") == 0) return std::nullopt;
   std::vector<Offer> offers;

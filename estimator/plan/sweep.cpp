@@ -7,6 +7,7 @@
 #include "estimator/plan/plan.h"
 #include "estimator/timeline/launches.h"
 #include "estimator/timeline/replicas.h"
+#include "tracer/format/text.h"
 
 namespace steptime {
 namespace {
@@ -41,7 +42,7 @@ std::vector<Combination> settings_of(const std::vector<Axis>& axes, const std::v
 
 bool names_a_batch(const Axis& axis) {
   std::string flag = axis.flag;
-  for (char& c : flag) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  to_lower(flag);
   const auto is_count = [](const std::string& value) {
     return value.size() < 10 && value.find_first_not_of("0123456789") == std::string::npos;
   };

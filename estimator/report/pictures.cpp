@@ -4,7 +4,6 @@
 
 #include <map>
 
-#include "estimator/compare/operator_times.h"
 #include "estimator/report/scheduled_step.h"
 #include "tracer/format/json_writer.h"
 #include "tracer/format/text.h"

@@ -28,6 +28,8 @@ std::string time_text(Seconds time) {
   return ms != 0 && ms < 1 ? fmt::format("{:.3f} ms", ms) : number_text(ms) + " ms";
 }
 
+std::string range_text(Seconds low, Seconds high) { return number_text(ms(low)) + " to " + time_text(high); }
+
 std::string bytes_text(std::int64_t bytes) {
   return scaled_text(static_cast<double>(bytes), 1024, {"B", "KiB", "MiB", "GiB", "TiB"});
 }

@@ -61,9 +61,7 @@ std::string answers(const Report& report) {
   };
   column("GPU", 'l', [&](const Result& r) { return label(report, r); });
   column("step", 'r', [](const Result& r) { return time_text(r.step); });
-  column("likely range", 'r', [](const Result& r) {
-    return fmt::format("{} to {}", number_text(Milliseconds(r.step_range[0]).count()), time_text(r.step_range[1]));
-  });
+  column("likely range", 'r', [](const Result& r) { return range_text(r.step_range[0], r.step_range[1]); });
   if (any_has(&Result::tokens)) {
     column("tokens/s", 'r', [](const Result& r) { return rate_text(r.tokens, r); });
     if (report.results[0].gpus > 1)

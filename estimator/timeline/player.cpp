@@ -46,7 +46,7 @@ void Player::begin(const Step& step, Schedule* schedule) {
 bool Player::advance() {
   for (; event_ < step_->events.size(); ++event_) {
     const Event& event = step_->events[event_];
-    if (std::holds_alternative<Allocate>(event) || std::holds_alternative<Free>(event)) continue;  // most of them
+    if (concerns_memory(event)) continue;  // most of them
     if (link_ != nullptr && !link_->catch_up(event, now_)) return false;
     std::visit([this](const auto& e) { apply(e); }, event);
   }

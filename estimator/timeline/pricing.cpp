@@ -103,8 +103,6 @@ Pricing pricing_under_load(const Trace& trace, const Device& device, std::option
   return pricing;
 }
 
-Pricing calibrated_pricing(const Trace& trace, const Device& device) { return pricing_under_load(trace, device, {}); }
-
 }  // namespace
 
 Pricing price_like(const Trace& trace, const Device& device, const Pricing& step) {
@@ -115,9 +113,9 @@ Pricing price_like(const Trace& trace, const Device& device, const Pricing& step
 Pricing price(const Trace& trace, const Device& device, std::string_view estimator) {
   if (estimator != "calibrated" && estimator != "roofline")
     throw InputError(fmt::format("unknown cost model '{}'; use calibrated or roofline", estimator));
-  Pricing pricing = (kind_of(device.identity) == DeviceKind::tpu ? tpu_pricing
-                     : estimator == "roofline"                   ? roofline_pricing
-                                                                 : calibrated_pricing)(trace, device);
+  Pricing pricing = kind_of(device.identity) == DeviceKind::tpu ? tpu_pricing(trace, device)
+                    : estimator == "roofline"                   ? roofline_pricing(trace, device)
+                                                                : pricing_under_load(trace, device, std::nullopt);
   if (const double speed = device.cluster.host_speed; speed > 0 && pricing.estimator == "roofline") {
     for (Seconds* cost : {&pricing.host.call, &pricing.host.launch, &pricing.host.further_launch}) *cost /= speed;
   }

@@ -76,7 +76,6 @@ class Events {
 TEST(Profile, MeasuresTheSample) {
   const Profile profile = read(sample());
   EXPECT_EQ(profile.gpu.name, "Tesla T4");
-  EXPECT_EQ(profile.gpus, 2);
   EXPECT_EQ(profile.steps.size(), 1U) << "the second marker is empty";
   EXPECT_EQ(us(profile.step), 1100) << "the GPU ends after the marker";
   EXPECT_EQ(us(profile.gpu_busy), 100 + 200 + 300 + 250 - 50 + 150) << "the collective overlaps a product";
@@ -189,7 +188,10 @@ TEST(Profile, OldFilesGiveTheirArgumentsAway) {
   EXPECT_EQ(operators[0].integers("stride"), (Sizes{2, 2}));
   EXPECT_EQ(operators[0].integers("padding"), (Sizes{3, 3}));
   EXPECT_EQ(operators[0].integer("groups"), 2);
-  EXPECT_TRUE(profile.operators[0].guessed);
+  EXPECT_GT(std::ranges::count_if(
+                profile.trace.assumptions,
+                [](const Assumption& a) { return a.message.starts_with("The file holds no scalar arguments"); }),
+            0);
   EXPECT_EQ(operators[1].integers("dim"), (Sizes{2, 3}));
   EXPECT_EQ(operators[2].tensor("mat2").strides, (Sizes{1, 64}));
   EXPECT_TRUE(operators[2].flags.matmul_tf32);

@@ -12,6 +12,7 @@
 #include "costmodel/links/collective_model.h"
 #include "estimator/measure/timing_file.h"
 #include "estimator/run/profile_pricing.h"
+#include "estimator/timeline/launches.h"
 #include "steptime/pricing.h"
 
 namespace steptime::calibrated {
@@ -73,9 +74,7 @@ class Collection {
       added.costs.push_back(cost);
     }
     for (Step& step : trace.steps) {
-      std::erase_if(step.events, [](const Event& e) {
-        return std::holds_alternative<Allocate>(e) || std::holds_alternative<Free>(e);
-      });
+      std::erase_if(step.events, concerns_memory);
       step.events.shrink_to_fit();
     }
     added.trace = {.sync_sites = std::move(trace.sync_sites),

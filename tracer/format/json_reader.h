@@ -61,6 +61,13 @@ class JsonNode {
     return items;
   }
 
+  // A member that is a list. It is empty where it is absent.
+  template <class Read>
+  [[nodiscard]] auto optional_list(std::string_view key, const Read& read) const {
+    const std::optional<JsonNode> member = find(key);
+    return member ? member->list(read) : decltype(list(read))();
+  }
+
   [[nodiscard]] const nlohmann::json& raw() const { return *value_; }
   [[noreturn]] void fail(std::string_view problem) const;
 

@@ -55,12 +55,6 @@ int element_bytes(DType dtype) { return dtype_rows.at(static_cast<std::size_t>(d
 
 std::string_view name_of(DType dtype) { return dtype_rows.at(static_cast<std::size_t>(dtype)).name; }
 
-DType dtype_named(std::string_view name) {
-  const auto* row = std::ranges::find(dtype_rows, name, &DTypeRow::name);
-  if (row == dtype_rows.end()) throw InputError("unknown dtype '" + std::string(name) + "'");
-  return static_cast<DType>(row - dtype_rows.begin());
-}
-
 std::int64_t TensorMeta::size(std::int64_t index) const {
   if (index < -dim() || index >= dim()) {
     throw InputError("a tensor of " + std::to_string(dim()) + " dimensions has no dimension " + std::to_string(index));

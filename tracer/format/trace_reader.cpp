@@ -137,16 +137,14 @@ void read_rank(const JsonNode& root, const LiftedEvents& lifted, const Trace& ta
 void read_ranks(const JsonNode& root, const LiftedEvents& lifted, Trace& trace) {
   constexpr int last_device = 127;  // as in PyTorch
   read_rank(root, lifted, trace, trace);
-  if (const auto others = root.find("other_ranks")) {
-    int previous = 0;
-    trace.other_ranks = others->list([&](const JsonNode& node) {
-      OtherRank other{.rank = previous = node["rank"].small_integer(previous + 1, trace.world.gpus - 1)};
-      read_rank(node, lifted, trace, other);
-      return other;
-    });
-  }
-  if (const auto devices = root.find("stream_devices"))
-    trace.stream_devices = devices->list([](const JsonNode& node) { return node.small_integer(0, last_device); });
+  int previous = 0;
+  trace.other_ranks = root.optional_list("other_ranks", [&](const JsonNode& node) {
+    OtherRank other{.rank = previous = node["rank"].small_integer(previous + 1, trace.world.gpus - 1)};
+    read_rank(node, lifted, trace, other);
+    return other;
+  });
+  trace.stream_devices =
+      root.optional_list("stream_devices", [](const JsonNode& node) { return node.small_integer(0, last_device); });
   if (const auto layout = root.find("layout")) trace.layout = layout->text();
   if (const auto model = root.find("model")) {
     for (const auto& entry : model->raw().items()) trace.model[entry.key()] = read_amount((*model)[entry.key()]);
@@ -155,23 +153,19 @@ void read_ranks(const JsonNode& root, const LiftedEvents& lifted, Trace& trace) 
 }
 
 void read_optional_parts(const JsonNode& root, Trace& trace) {
-  if (const auto sites = root.find("launch_sites")) {
-    trace.launch_sites = sites->list([&](const JsonNode& node) {
-      LaunchSite site{.kind = node["kind"].named(LaunchSite::Kind::sgd), .location = node["location"].text()};
-      if (site.kind == LaunchSite::Kind::math_attention)
-        site.attention_call = node["attention_call"].index_below(trace.attention_calls.size());
-      return site;
-    });
-  }
-  if (const auto loaders = root.find("data_loaders")) {
-    trace.data_loaders = loaders->list([](const JsonNode& node) {
-      constexpr double most = 1e6;
-      return DataLoading{.location = node["location"].text(),
-                         .workers = node["workers"].small_integer(),
-                         .batch_seconds = node["batch_seconds"].number(0, most),
-                         .batches_per_step = node["batches_per_step"].number(0, most)};
-    });
-  }
+  trace.launch_sites = root.optional_list("launch_sites", [&](const JsonNode& node) {
+    LaunchSite site{.kind = node["kind"].named(LaunchSite::Kind::sgd), .location = node["location"].text()};
+    if (site.kind == LaunchSite::Kind::math_attention)
+      site.attention_call = node["attention_call"].index_below(trace.attention_calls.size());
+    return site;
+  });
+  trace.data_loaders = root.optional_list("data_loaders", [](const JsonNode& node) {
+    constexpr double most = 1e6;
+    return DataLoading{.location = node["location"].text(),
+                       .workers = node["workers"].small_integer(),
+                       .batch_seconds = node["batch_seconds"].number(0, most),
+                       .batches_per_step = node["batches_per_step"].number(0, most)};
+  });
   if (const auto world = root.find("world")) {
     trace.world.gpus = (*world)["gpus"].small_integer(1, most_gpus);
     trace.world.gpus_per_node = (*world)["gpus_per_node"].small_integer(1, trace.world.gpus);
@@ -183,11 +177,9 @@ void read_optional_parts(const JsonNode& root, Trace& trace) {
                      .batch_may_grow = (*watched)["batch_may_grow"].flag(),
                      .largest_input = (*watched)["largest_input"].text()};
   }
-  if (const auto measured = root.find("measured")) {
-    trace.measured = measured->list([](const JsonNode& node) {
-      return MeasuredStep{node["gpu"].text(), node["step_ms"].number(1e-6, 1e12), node["labels"].texts()};
-    });
-  }
+  trace.measured = root.optional_list("measured", [](const JsonNode& node) {
+    return MeasuredStep{node["gpu"].text(), node["step_ms"].number(1e-6, 1e12), node["labels"].texts()};
+  });
   if (const auto settings = root.find("allocator_settings")) trace.allocator_settings = settings->text();
   if (const auto config = root.find("cublas_workspace_config")) trace.cublas_workspace_config = config->text();
 }

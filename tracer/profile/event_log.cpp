@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "steptime/error.h"
+#include "tracer/format/text.h"
 #include "tracer/profile/json_stream.h"
 #include "tracer/profile/profile.h"
 
@@ -31,10 +32,6 @@ std::optional<std::int64_t> nanoseconds_in(std::string_view text) {
   double fraction = 0;
   std::from_chars(text.data() + std::min(text.find('.'), text.size()), end, fraction);
   return (integer_in(text, 0) * 1000) + std::llround(fraction * 1000);
-}
-
-void to_lower(std::string& text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
 }
 
 // One event's fields, which may come in any order. The strings are reused from one event to the next.
@@ -210,14 +207,6 @@ void read_device(JsonStream& json, EventLog& log) {
   log.devices[id] = gpu;
 }
 
-void read_world_size(JsonStream& json, EventLog& log) {
-  std::string text;
-  json.members([&](std::string_view key) {
-    json.text(text);
-    if (key == "world_size") log.world_size = static_cast<int>(std::clamp<std::int64_t>(integer_in(text, 1), 1, 1e6));
-  });
-}
-
 }  // namespace
 
 int TextTable::id_of(std::string_view text) {
@@ -245,7 +234,6 @@ EventLog read_events(const std::filesystem::path& path) {
     json.members([&](std::string_view key) {
       if (key == "traceEvents") return read_list();
       if (key == "deviceProperties") return json.elements([&] { read_device(json, log); });
-      if (key == "distributedInfo") return read_world_size(json, log);
       json.skip();
     });
   }

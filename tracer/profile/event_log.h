@@ -18,11 +18,7 @@ namespace steptime::profile {
 class TextTable {
  public:
   TextTable() = default;
-  TextTable(const TextTable&) = delete;  // the index points into the texts
-  TextTable(TextTable&&) = default;
-  TextTable& operator=(const TextTable&) = delete;
-  TextTable& operator=(TextTable&&) = default;
-  ~TextTable() = default;
+  TextTable(TextTable&&) = default;  // never copied, as the index points into the texts
 
   [[nodiscard]] int id_of(std::string_view text);
   [[nodiscard]] const std::string& operator[](int id) const { return texts_.at(id); }
@@ -83,7 +79,6 @@ struct EventLog {
   Interval span;
   std::map<int, GpuIdentity> devices;
   std::map<int, double> time_on_device;
-  int world_size = 1;
   bool has_shapes = false;
 
   // The busiest, where a process used several.

@@ -170,7 +170,7 @@ void Guesser::type_lists(BoundCall& call, const Launched& launch) {
   guesses_.insert(Guess::list_dtypes);
 }
 
-std::optional<Guesser::Completed> Guesser::complete(const Launched& launch) try {
+std::optional<Operator> Guesser::complete(const Launched& launch) try {
   const BoundCall* bound = launch.node == no_node ? nullptr : tree_->bound(launch.node);
   if (bound == nullptr) return std::nullopt;
   BoundCall call = *bound;
@@ -186,7 +186,7 @@ std::optional<Guesser::Completed> Guesser::complete(const Launched& launch) try 
   op.outputs = outputs_of(call);
   if (guessed) guesses_.insert(Guess::arguments);
   if (!call.has_strides) guesses_.insert(Guess::strides);
-  return Completed{.op = std::move(op), .guessed = guessed};
+  return std::move(op);
 } catch (const InputError&) {
   return std::nullopt;
 }

@@ -31,12 +31,8 @@ class Guesser {
  public:
   Guesser(const CallTree& tree, std::span<const Launched> launches, Capability gpu, Guessed& so_far);
 
-  struct Completed {
-    Operator op;
-    bool guessed = false;
-  };
   // Nothing where too little is known.
-  [[nodiscard]] std::optional<Completed> complete(const Launched& launch);
+  [[nodiscard]] std::optional<Operator> complete(const Launched& launch);
 
  private:
   void find_flags(std::span<const Launched> launches, Capability gpu);

@@ -63,17 +63,8 @@ void add_attention_call(Trace& trace, const CallTree& tree, const Operator& op) 
 void measure(ProfiledOperator& op, const CallTree& tree, const Launched& launch) {
   const int node = launch.caller();
   ++op.calls;
-  const auto host_time = node == no_node ? MeasuredTime{} : measured(tree[node].event.end - tree[node].event.start);
-  op.host_time += host_time;
-  if (launch.activities.empty()) op.time += host_time;
-  for (const Activity& activity : launch.activities) {
-    const std::string& name = tree.text(activity.name);
-    auto kernel = std::ranges::find(op.kernels, name, &ProfiledKernel::name);
-    if (kernel == op.kernels.end()) kernel = op.kernels.insert(kernel, {.name = name});
-    ++kernel->launches;
-    kernel->time += measured(activity.end - activity.start);
-    op.time += measured(activity.end - activity.start);
-  }
+  if (launch.activities.empty() && node != no_node) op.time += measured(tree[node].event.end - tree[node].event.start);
+  for (const Activity& activity : launch.activities) op.time += measured(activity.end - activity.start);
 }
 
 }  // namespace
@@ -105,33 +96,33 @@ std::vector<Launched> cpu_launches(const CallTree& tree) {
 }
 
 // Unpriced calls count as one operator where they have the same name, inputs and grid.
-int OperatorTable::add(const CallTree& tree, const Launched& launch, std::optional<Guesser::Completed> completed) {
+int OperatorTable::add(const CallTree& tree, const Launched& launch, std::optional<Operator> completed) {
   ProfiledOperator measurement;
   std::size_t hash = 0;
   if (completed) {
-    measurement = {.name = completed->op.name, .guessed = completed->guessed};
-    hash = hash_of(completed->op);
+    measurement = {.name = completed->name};
+    hash = hash_of(*completed);
   } else {
     const Unpriced reason = reason_for(tree, launch);
     measurement = {.name = unpriced_name(tree, launch, reason), .unpriced = reason};
-    completed = {.op = {.name = measurement.name}};
-    hash = hash_of(completed->op) + launch.activities.size();
+    completed = Operator{.name = measurement.name};
+    hash = hash_of(*completed) + launch.activities.size();
     if (reason == Unpriced::compiled_kernel) hash = (hash * 31) + static_cast<std::size_t>(launch.activities[0].name);
     if (launch.node != no_node) hash = (hash * 31) + static_cast<std::size_t>(tree[launch.node].event.inputs);
     for (const Activity& activity : launch.activities) hash = (hash * 31) + static_cast<std::size_t>(activity.blocks);
   }
   const auto [first, last] = by_hash_.equal_range(hash);
   for (auto known = first; known != last; ++known) {
-    if (profile_->trace.operators[known->second] == completed->op &&
+    if (profile_->trace.operators[known->second] == *completed &&
         profile_->operators[known->second].unpriced == measurement.unpriced) {
       measure(profile_->operators[known->second], tree, launch);
       return known->second;
     }
   }
-  add_attention_call(profile_->trace, tree, completed->op);
+  add_attention_call(profile_->trace, tree, *completed);
   const auto index = static_cast<int>(profile_->trace.operators.size());
   by_hash_.emplace(hash, index);
-  profile_->trace.operators.push_back(std::move(completed->op));
+  profile_->trace.operators.push_back(std::move(*completed));
   measure(profile_->operators.emplace_back(std::move(measurement)), tree, launch);
   return index;
 }

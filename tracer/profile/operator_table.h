@@ -15,7 +15,7 @@ class OperatorTable {
   explicit OperatorTable(Profile& profile) : profile_(&profile) {}
 
   // Counts one call, which is unpriced unless it was completed. Returns the operator's index.
-  int add(const CallTree& tree, const Launched& launch, std::optional<Guesser::Completed> completed);
+  int add(const CallTree& tree, const Launched& launch, std::optional<Operator> completed);
 
  private:
   Profile* profile_;

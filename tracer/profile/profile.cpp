@@ -277,10 +277,7 @@ std::string_view name_of(Unpriced reason) {
 Profile read_profile(const std::filesystem::path& path) {
   const profile::EventLog log = profile::read_events(path);
   std::vector<profile::StepWindow> steps = profile::find_steps(log);
-  Profile result{.gpus = log.world_size,
-                 .has_gpu_activity = !log.activities.empty(),
-                 .has_shapes = log.has_shapes,
-                 .has_step_markers = steps[0].marked};
+  Profile result{.has_gpu_activity = !log.activities.empty(), .has_shapes = log.has_shapes};
   if (const auto gpu = log.devices.find(log.main_device()); gpu != log.devices.end()) result.gpu = gpu->second;
   for (const auto& step : steps) result.steps.push_back(step.timing);
   result.step = profile::median(result.steps, &ProfiledStep::time);

@@ -14,13 +14,6 @@ namespace steptime {
 
 using MeasuredTime = std::chrono::duration<double>;
 
-// The kernels, copies or memsets of one name, summed over a step.
-struct ProfiledKernel {
-  std::string name;
-  std::int64_t launches = 0;
-  MeasuredTime time{};
-};
-
 // Why some GPU time cannot be priced from shapes.
 enum class Unpriced : std::uint8_t {
   collective,
@@ -37,11 +30,8 @@ enum class Unpriced : std::uint8_t {
 struct ProfiledOperator {
   std::string name;  // as in the file
   std::int64_t calls = 0;
-  MeasuredTime time{};       // of its kernels; in a file with no GPU activity, of the calls themselves
-  MeasuredTime host_time{};  // of the calls, with the profiler's own overhead
-  std::vector<ProfiledKernel> kernels;
+  MeasuredTime time{};  // of its kernels; in a file with no GPU activity, of the calls themselves
   std::optional<Unpriced> unpriced;
-  bool guessed = false;  // a size that its work depends on was inferred
 };
 
 struct ProfiledStep {
@@ -51,10 +41,8 @@ struct ProfiledStep {
 
 struct Profile {
   GpuIdentity gpu;  // as the file gives it, with no id; the name is empty where it gives none
-  int gpus = 1;     // in the job, of which the file shows one
   bool has_gpu_activity = false;
   bool has_shapes = false;
-  bool has_step_markers = false;  // without them the file is one step
 
   std::vector<ProfiledStep> steps;
   MeasuredTime step{};  // the medians of `steps`

@@ -38,7 +38,6 @@ enum class DType : std::uint8_t {
 [[nodiscard]] constexpr bool is_half(DType dtype) { return dtype == DType::float16 || dtype == DType::bfloat16; }
 [[nodiscard]] int element_bytes(DType dtype);
 [[nodiscard]] std::string_view name_of(DType dtype);
-[[nodiscard]] DType dtype_named(std::string_view name);
 
 enum class Place : std::uint8_t { gpu, host, pinned_host };
 
