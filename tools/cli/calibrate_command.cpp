@@ -12,12 +12,11 @@ constexpr Seconds usual_on_cpu{15};
 
 class Calibrate final : public Command {
  public:
-  Syntax syntax() override {
-    Syntax syntax{"calibrate", "Find what this machine's GPU achieves, and write a device file for --gpu"};
-    syntax.add({"--device", &device_, "cuda (the default) or cpu"});
-    syntax.require({"-o,--output", &output_, "The device file; - for standard output"});
-    syntax.add({"--seconds", &seconds_, "About how long to take (default: five minutes on a GPU, 15 on the CPU)"});
-    return syntax;
+  explicit Calibrate(CLI::App& app)
+      : Command(app, "calibrate", "Find what this machine's GPU achieves, and write a device file for --gpu") {
+    cli.add_option("--device", device_, "cuda (the default) or cpu");
+    cli.add_option("-o,--output", output_, "The device file; - for standard output")->required();
+    cli.add_option("--seconds", seconds_, "About how long to take (default: five minutes on a GPU, 15 on the CPU)");
   }
 
   void run() override {
@@ -39,6 +38,6 @@ class Calibrate final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> calibrate_command() { return std::make_unique<Calibrate>(); }
+std::unique_ptr<Command> calibrate_command(CLI::App& app) { return std::make_unique<Calibrate>(app); }
 
 }  // namespace steptime

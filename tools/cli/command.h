@@ -1,40 +1,14 @@
-// A subcommand, described as plain values so that only main.cpp includes the parser, which is slow to compile.
-// To add one: write a file with its class and a function that makes it, and list that here and in main.cpp.
+// A subcommand. To add one: write a file with its class and a function that makes it, and list that here and in
+// main.cpp.
 #pragma once
 
-#include <cstdint>
-#include <functional>
+#include <CLI/CLI.hpp>
 #include <memory>
 #include <stdexcept>
 #include <string>
-#include <variant>
 #include <vector>
 
 namespace steptime {
-
-struct Option {
-  using OnFlag = std::function<void()>;
-  using OnValue = std::function<void(const std::string&)>;
-
-  std::string names;  // "-o,--output"; with no dash, a positional argument
-  // A bool is a flag. A list collects an option's repeats, or the remaining positional arguments.
-  std::variant<bool*, int*, std::int64_t*, double*, std::string*, std::vector<std::string>*, OnFlag, OnValue> target;
-  std::string help;
-  bool required = false;
-  bool shows_default = false;
-  bool joins_repeats = false;  // with commas, into one string
-  std::string group;           // a heading in the help
-};
-
-struct Syntax {
-  std::string name;
-  std::string summary;
-  std::vector<Option> options;
-  std::vector<std::string>* script_arguments = nullptr;  // takes the words after --, where those are allowed
-
-  void add(Option option) { options.push_back(std::move(option)); }
-  void require(Option option) { options.emplace_back(std::move(option)).required = true; }
-};
 
 // A check that the user asked for did not pass: exit status 3.
 class CheckFailed : public std::runtime_error {
@@ -42,28 +16,30 @@ class CheckFailed : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Its constructor adds its options to `cli`, and they point into this object.
 class Command {
  public:
-  Command() = default;
+  Command(CLI::App& app, const char* name, const char* summary) : cli(*app.add_subcommand(name, summary)) {}
   Command(const Command&) = delete;
   Command& operator=(const Command&) = delete;
   virtual ~Command() = default;
 
-  // Its options point into this object.
-  [[nodiscard]] virtual Syntax syntax() = 0;
   // Throws InputError, ScriptFailed, CheckFailed or Interrupted.
   virtual void run() = 0;
+
+  CLI::App& cli;
+  std::vector<std::string>* script_arguments = nullptr;  // takes the words after --, where those are allowed
 };
 
-std::unique_ptr<Command> estimate_command();
-std::unique_ptr<Command> trace_command();
-std::unique_ptr<Command> measure_command();
-std::unique_ptr<Command> compare_command();
-std::unique_ptr<Command> calibrate_command();
-std::unique_ptr<Command> learn_command();
-std::unique_ptr<Command> plan_command();
-std::unique_ptr<Command> diff_command();
-std::unique_ptr<Command> explain_command();
-std::unique_ptr<Command> gpus_command();
+std::unique_ptr<Command> estimate_command(CLI::App& app);
+std::unique_ptr<Command> trace_command(CLI::App& app);
+std::unique_ptr<Command> measure_command(CLI::App& app);
+std::unique_ptr<Command> compare_command(CLI::App& app);
+std::unique_ptr<Command> calibrate_command(CLI::App& app);
+std::unique_ptr<Command> learn_command(CLI::App& app);
+std::unique_ptr<Command> plan_command(CLI::App& app);
+std::unique_ptr<Command> diff_command(CLI::App& app);
+std::unique_ptr<Command> explain_command(CLI::App& app);
+std::unique_ptr<Command> gpus_command(CLI::App& app);
 
 }  // namespace steptime

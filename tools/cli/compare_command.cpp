@@ -11,24 +11,23 @@ namespace {
 
 class Compare final : public Command {
  public:
-  Syntax syntax() override {
-    Syntax syntax{"compare", "Hold every estimator against a measured step"};
-    syntax.require({"inputs", &paths_,
-                    "Scripts or models by name, which are run; profiler files; or saved traces, which are replayed"});
-    syntax.add(device_option(choice_.device));
-    syntax.add(
-        {"--gpu", &request_.gpu, "The measured device's name or device file, where steptime's own choice will not do"});
-    syntax.add({"--no-benchmark", Option::OnFlag([this] { request_.with_benchmark = false; }),
-                "Compare the cost models alone"});
-    syntax.add(steps_option(request_.measuring));
-    syntax.add(json_option(json_));
-    pictures_.add_to(syntax);
-    syntax.add({"--save-trace", &saved_trace_, "Write the trace with its measured time to this file, for tools/fit"});
-    syntax.add(profile_option(request_.measuring));
-    syntax.add(samples_option(request_.options.samples_per_step));
-    add_benchmark_options(syntax, choice_);
-    script_options_.add_to(syntax);
-    return syntax;
+  explicit Compare(CLI::App& app) : Command(app, "compare", "Hold every estimator against a measured step") {
+    cli.add_option("inputs", paths_,
+                   "Scripts or models by name, which are run; profiler files; or saved traces, which are replayed")
+        ->required();
+    add_device_option(cli, choice_.device);
+    cli.add_option("--gpu", request_.gpu,
+                   "The measured device's name or device file, where steptime's own choice will not do");
+    cli.add_flag_callback(
+        "--no-benchmark", [this] { request_.with_benchmark = false; }, "Compare the cost models alone");
+    add_steps_option(cli, request_.measuring);
+    add_json_option(cli, json_);
+    pictures_.add_to(cli);
+    cli.add_option("--save-trace", saved_trace_, "Write the trace with its measured time to this file, for tools/fit");
+    add_profile_option(cli, request_.measuring);
+    add_samples_option(cli, request_.options.samples_per_step);
+    add_benchmark_options(cli, choice_);
+    script_options_.add_to(*this);
   }
 
   void run() override {
@@ -91,6 +90,6 @@ class Compare final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> compare_command() { return std::make_unique<Compare>(); }
+std::unique_ptr<Command> compare_command(CLI::App& app) { return std::make_unique<Compare>(app); }
 
 }  // namespace steptime

@@ -7,17 +7,17 @@
 
 namespace steptime {
 
-[[nodiscard]] inline Option device_option(std::string& kind) {
-  return {"--device", &kind, "The real device: cuda, or cpu, on which the script's CUDA tensors then live"};
+inline void add_device_option(CLI::App& cli, std::string& kind) {
+  cli.add_option("--device", kind, "The real device: cuda, or cpu, on which the script's CUDA tensors then live");
 }
 
-[[nodiscard]] inline Option samples_option(std::int64_t& samples) {
-  return {"--samples-per-step", &samples, "The batch size behind samples/s, where the guess is wrong"};
+inline void add_samples_option(CLI::App& cli, std::int64_t& samples) {
+  cli.add_option("--samples-per-step", samples, "The batch size behind samples/s, where the guess is wrong");
 }
 
-inline void add_benchmark_options(Syntax& syntax, DeviceChoice& choice) {
-  syntax.add({"--benchmarks", &choice.benchmarks, "Keep the operators' timings in this file, or take them from it"});
-  syntax.add({"--fresh", &choice.machine.fresh, "Time again what is cached"});
+inline void add_benchmark_options(CLI::App& cli, DeviceChoice& choice) {
+  cli.add_option("--benchmarks", choice.benchmarks, "Keep the operators' timings in this file, or take them from it");
+  cli.add_flag("--fresh", choice.machine.fresh, "Time again what is cached");
 }
 
 // A file of benchmarks may be read, written or both, and must not be an output as well.
@@ -31,12 +31,12 @@ inline void check_apart(const std::vector<std::string>& outputs, const DeviceCho
   }
 }
 
-[[nodiscard]] inline Option steps_option(MeasureOptions& options) {
-  return {"--steps", &options.steps, "How many steps to time (default: 20, or fewer where they are slow)"};
+inline void add_steps_option(CLI::App& cli, MeasureOptions& options) {
+  cli.add_option("--steps", options.steps, "How many steps to time (default: 20, or fewer where they are slow)");
 }
 
-[[nodiscard]] inline Option profile_option(MeasureOptions& options) {
-  return {"--profile", &options.profile, "Also save a PyTorch profiler file of one step, with its shapes"};
+inline void add_profile_option(CLI::App& cli, MeasureOptions& options) {
+  cli.add_option("--profile", options.profile, "Also save a PyTorch profiler file of one step, with its shapes");
 }
 
 inline void check_measuring(const MeasureOptions& options, std::int64_t samples) {

@@ -6,15 +6,13 @@ namespace {
 
 class DiffCommand final : public Command {
  public:
-  Syntax syntax() override {
-    Syntax syntax{"diff", "Say what changed between two reports, and fail past a limit"};
-    syntax.require({"before", &before_, "A report or a plan, from --json"});
-    syntax.require({"after", &after_, "Another"});
-    add_limit(syntax, "--max-slowdown", limits_.slowdown,
-              "Exit with status 3 if a step's time grows by more, such as 5%");
-    add_limit(syntax, "--max-memory-growth", limits_.memory_growth, "Likewise for its peak allocated memory");
-    syntax.add(json_option(json_));
-    return syntax;
+  explicit DiffCommand(CLI::App& app)
+      : Command(app, "diff", "Say what changed between two reports, and fail past a limit") {
+    cli.add_option("before", before_, "A report or a plan, from --json")->required();
+    cli.add_option("after", after_, "Another")->required();
+    add_limit("--max-slowdown", limits_.slowdown, "Exit with status 3 if a step's time grows by more, such as 5%");
+    add_limit("--max-memory-growth", limits_.memory_growth, "Likewise for its peak allocated memory");
+    add_json_option(cli, json_);
   }
 
   void run() override {
@@ -25,10 +23,9 @@ class DiffCommand final : public Command {
   }
 
  private:
-  static void add_limit(Syntax& syntax, const std::string& name, std::optional<double>& limit,
-                        const std::string& help) {
-    const Option::OnValue set = [&limit, name](const std::string& text) { limit = parse_percentage(text, name); };
-    syntax.add({name, set, help});
+  void add_limit(const std::string& name, std::optional<double>& limit, const std::string& help) {
+    const auto set = [&limit, name](const std::string& text) { limit = parse_percentage(text, name); };
+    cli.add_option_function<std::string>(name, set, help);
   }
 
   std::string before_;
@@ -39,6 +36,6 @@ class DiffCommand final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> diff_command() { return std::make_unique<DiffCommand>(); }
+std::unique_ptr<Command> diff_command(CLI::App& app) { return std::make_unique<DiffCommand>(app); }
 
 }  // namespace steptime

@@ -10,29 +10,25 @@ namespace {
 
 class Estimate final : public Command {
  public:
-  Syntax syntax() override {
-    Syntax syntax{"estimate", "Estimate the step of a script, a saved trace or a profiler file"};
-    syntax.require(
-        {"input", &path_,
-         "A Python script, a saved trace, a profiler file, hf:NAME_OR_CONFIG, timm:NAME or torchvision:NAME"});
-    syntax.add({.names = "--gpu",
-                .target = &gpus_,
-                .help = "GPU names or device files, separated by commas",
-                .joins_repeats = true});
-    syntax.add(
-        {"--estimator", &options_.estimator, "calibrated (the default), roofline, or benchmark on a real device"});
-    syntax.add(json_option(json_));
-    pictures_.add_to(syntax);
-    syntax.add({"--blocking-launches", &options_.blocking_launches, "What if the host waited for every kernel?"});
-    syntax.add(samples_option(options_.samples_per_step));
-    job_.add_to(syntax);
-    syntax.add({"--no-advice", Option::OnFlag([this] { options_.advice = false; }), "Leave out the advice"});
-    syntax.add(device_option(choice_.device));
-    add_benchmark_options(syntax, choice_);
-    script_options_.add_to(syntax);
-    script_options_.add_tracing_to(syntax);
-    script_options_.add_links_to(syntax);
-    return syntax;
+  explicit Estimate(CLI::App& app)
+      : Command(app, "estimate", "Estimate the step of a script, a saved trace or a profiler file") {
+    cli.add_option("input", path_,
+                   "A Python script, a saved trace, a profiler file, hf:NAME_OR_CONFIG, timm:NAME or torchvision:NAME")
+        ->required();
+    cli.add_option("--gpu", gpus_, "GPU names or device files, separated by commas")->join(',');
+    cli.add_option("--estimator", options_.estimator,
+                   "calibrated (the default), roofline, or benchmark on a real device");
+    add_json_option(cli, json_);
+    pictures_.add_to(cli);
+    cli.add_flag("--blocking-launches", options_.blocking_launches, "What if the host waited for every kernel?");
+    add_samples_option(cli, options_.samples_per_step);
+    job_.add_to(cli);
+    cli.add_flag_callback("--no-advice", [this] { options_.advice = false; }, "Leave out the advice");
+    add_device_option(cli, choice_.device);
+    add_benchmark_options(cli, choice_);
+    script_options_.add_to(*this);
+    script_options_.add_tracing_to(cli);
+    script_options_.add_links_to(cli);
   }
 
   void run() override {
@@ -73,6 +69,6 @@ class Estimate final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> estimate_command() { return std::make_unique<Estimate>(); }
+std::unique_ptr<Command> estimate_command(CLI::App& app) { return std::make_unique<Estimate>(app); }
 
 }  // namespace steptime

@@ -7,16 +7,15 @@ namespace {
 
 class Explain final : public Command {
  public:
-  Syntax syntax() override {
-    Syntax syntax{"explain", "Show the terms behind the calibrated cost of each operator"};
-    syntax.require({"input", &path_, "As for estimate"});
-    syntax.add({"--gpu", &gpu_, "A GPU's name or device file"});
-    syntax.add({.names = "--top", .target = &top_, .help = "How many operators to print", .shows_default = true});
-    syntax.add(json_option(json_));
-    script_options_.add_to(syntax);
-    script_options_.add_tracing_to(syntax);
-    script_options_.add_links_to(syntax);
-    return syntax;
+  explicit Explain(CLI::App& app)
+      : Command(app, "explain", "Show the terms behind the calibrated cost of each operator") {
+    cli.add_option("input", path_, "As for estimate")->required();
+    cli.add_option("--gpu", gpu_, "A GPU's name or device file");
+    cli.add_option("--top", top_, "How many operators to print")->capture_default_str();
+    add_json_option(cli, json_);
+    script_options_.add_to(*this);
+    script_options_.add_tracing_to(cli);
+    script_options_.add_links_to(cli);
   }
 
   void run() override {
@@ -41,6 +40,6 @@ class Explain final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> explain_command() { return std::make_unique<Explain>(); }
+std::unique_ptr<Command> explain_command(CLI::App& app) { return std::make_unique<Explain>(app); }
 
 }  // namespace steptime

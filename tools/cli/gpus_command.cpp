@@ -15,10 +15,8 @@ std::string peak_text(const Peaks& peaks, std::string_view format) {
 
 class ListGpus final : public Command {
  public:
-  Syntax syntax() override {
-    return {"gpus",
-            "List the GPUs, with their dense peaks",
-            {{"--json", &json_, "Write their device files as JSON to this file; - for standard output"}}};
+  explicit ListGpus(CLI::App& app) : Command(app, "gpus", "List the GPUs, with their dense peaks") {
+    cli.add_option("--json", json_, "Write their device files as JSON to this file; - for standard output");
   }
 
   void run() override {
@@ -44,6 +42,6 @@ class ListGpus final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> gpus_command() { return std::make_unique<ListGpus>(); }
+std::unique_ptr<Command> gpus_command(CLI::App& app) { return std::make_unique<ListGpus>(app); }
 
 }  // namespace steptime

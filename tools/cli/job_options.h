@@ -13,16 +13,17 @@ struct JobOptions {
   std::vector<std::string> prices;
   std::optional<Job> job;
 
-  void add_to(Syntax& syntax) {
-    syntax.add({"--price", &prices, "GPU=PRICE for an hour, a file of such lines, or a vms.csv of SkyPilot's"});
+  void add_to(CLI::App& cli) {
+    cli.add_option("--price", prices, "GPU=PRICE for an hour, a file of such lines, or a vms.csv of SkyPilot's")
+        ->allow_extra_args(false);
     for (const Job::Unit unit : {Job::Unit::steps, Job::Unit::samples, Job::Unit::tokens}) {
       const std::string name = fmt::format("--{}", name_of(unit));
-      const Option::OnValue set = [this, name, unit](const std::string& text) {
+      const auto set = [this, name, unit](const std::string& text) {
         if (job) throw InputError("give only one of --steps, --samples and --tokens");
         job = Job{.unit = unit, .amount = parse_amount(text, name)};
       };
-      syntax.add(
-          {name, set, fmt::format("Give hours and cost for this many {}, such as 5000, 1e9 or 300B", name_of(unit))});
+      cli.add_option_function<std::string>(
+          name, set, fmt::format("Give hours and cost for this many {}, such as 5000, 1e9 or 300B", name_of(unit)));
     }
   }
 };

@@ -25,13 +25,13 @@ fs::path unpack(const fs::path& archive, const Scratch& scratch) {
 
 class Learn final : public Command {
  public:
-  Syntax syntax() override {
-    Syntax syntax{"learn", "Correct a GPU's estimates by timings and steps that were measured on it"};
-    syntax.require(
-        {"inputs", &paths_, "Files from compare's --benchmarks and --save-trace, or folders or zip archives of them"});
-    syntax.add({"--gpu", &gpu_, "The GPU's name, or its file from calibrate (default: the one that they name)"});
-    syntax.require({"-o,--output", &output_, "The device file; - for standard output"});
-    return syntax;
+  explicit Learn(CLI::App& app)
+      : Command(app, "learn", "Correct a GPU's estimates by timings and steps that were measured on it") {
+    cli.add_option("inputs", paths_,
+                   "Files from compare's --benchmarks and --save-trace, or folders or zip archives of them")
+        ->required();
+    cli.add_option("--gpu", gpu_, "The GPU's name, or its file from calibrate (default: the one that they name)");
+    cli.add_option("-o,--output", output_, "The device file; - for standard output")->required();
   }
 
   void run() override {
@@ -60,6 +60,6 @@ class Learn final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> learn_command() { return std::make_unique<Learn>(); }
+std::unique_ptr<Command> learn_command(CLI::App& app) { return std::make_unique<Learn>(app); }
 
 }  // namespace steptime

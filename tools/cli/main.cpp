@@ -7,7 +7,6 @@
 #include "estimator/run/script_runner.h"
 #include "steptime/report.h"
 #include "tools/cli/command.h"
-#include "tracer/format/overloaded.h"
 
 namespace steptime {
 namespace {
@@ -15,26 +14,6 @@ namespace {
 constexpr int script_failed = 1;
 constexpr int bad_input = 2;
 constexpr int check_failed = 3;
-
-void add_option(CLI::App& parser, const Option& option) {
-  const std::string& names = option.names;
-  const std::string& help = option.help;
-  CLI::Option* added = std::visit(
-      Overloaded{
-          [&](bool* flag) { return parser.add_flag(names, *flag, help); },
-          [&](std::vector<std::string>* list) {
-            return parser.add_option(names, *list, help)->allow_extra_args(!names.starts_with('-'));
-          },
-          [&](const Option::OnFlag& call) { return parser.add_flag_callback(names, call, help); },
-          [&](const Option::OnValue& call) { return parser.add_option_function<std::string>(names, call, help); },
-          [&](auto* value) { return parser.add_option(names, *value, help); },
-      },
-      option.target);
-  added->required(option.required);
-  if (option.shows_default) added->capture_default_str();
-  if (option.joins_repeats) added->join(',');
-  if (!option.group.empty()) added->group(option.group);
-}
 
 // Takes `-m NAME` for an input.
 void read_module_name(std::vector<std::string>& words) {
@@ -57,45 +36,36 @@ int run(std::vector<std::string> words) {
   app.set_version_flag("--version", "steptime " STEPTIME_VERSION);
   app.require_subcommand(0, 1);
   // In the order of the help.
-  const std::array commands{estimate_command(),  trace_command(), measure_command(), compare_command(),
-                            calibrate_command(), learn_command(), plan_command(),    diff_command(),
-                            explain_command(),   gpus_command()};
-  Command* chosen = nullptr;
-  bool runs_scripts = false;
-  for (const auto& command : commands) {
-    const Syntax syntax = command->syntax();
-    CLI::App& parser = *app.add_subcommand(syntax.name, syntax.summary);
-    for (const Option& option : syntax.options) add_option(parser, option);
-    if (syntax.script_arguments != nullptr) {
-      *syntax.script_arguments = script_arguments;
-      parser.footer(
-          "A script can also be -m MODULE, a notebook, a shell script or a launcher such as torchrun. Arguments after "
-          "-- go to it.");
-    }
-    parser.preparse_callback([&, self = command.get(), runs = syntax.script_arguments != nullptr](std::size_t) {
-      chosen = self;
-      runs_scripts = runs;
-    });
-  }
-
+  const std::array commands{estimate_command(app),  trace_command(app), measure_command(app), compare_command(app),
+                            calibrate_command(app), learn_command(app), plan_command(app),    diff_command(app),
+                            explain_command(app),   gpus_command(app)};
+  const auto chosen = [&]() -> Command* {
+    const auto found = std::ranges::find_if(commands, [](const auto& command) { return command->cli.parsed(); });
+    return found != commands.end() ? found->get() : nullptr;
+  };
   try {
     std::ranges::reverse(words);
     app.parse(words);
   } catch (const CLI::Success& help_or_version) {
     return app.exit(help_or_version);
   } catch (const CLI::ExtrasError& error) {
+    const bool runs_scripts = chosen() != nullptr && chosen()->script_arguments != nullptr;
     throw InputError(std::string(error.what()) +
                      (runs_scripts ? ". A script's own arguments go after --" : "; see steptime --help"));
   } catch (const CLI::ParseError& error) {
     throw InputError(std::string(error.what()) + "; see steptime --help");
   }
-  if (chosen == nullptr) {
+  Command* const command = chosen();
+  if (command == nullptr) {
     std::cerr << app.help();
     return bad_input;
   }
-  if (!runs_scripts && !script_arguments.empty())
+  if (command->script_arguments != nullptr) {
+    *command->script_arguments = script_arguments;
+  } else if (!script_arguments.empty()) {
     throw InputError("this command runs no script, and so takes no arguments after --");
-  chosen->run();
+  }
+  command->run();
   return 0;
 }
 

@@ -10,16 +10,14 @@ namespace {
 
 class Measure final : public Command {
  public:
-  Syntax syntax() override {
-    Syntax syntax{"measure", "Run a script for real, and time its step"};
-    syntax.require({"script", &path_, "A Python script, hf:NAME_OR_CONFIG, timm:NAME or torchvision:NAME"});
-    syntax.add(device_option(device_));
-    syntax.add(steps_option(options_));
-    syntax.add(json_option(json_));
-    syntax.add(profile_option(options_));
-    syntax.add(samples_option(samples_));
-    script_options_.add_to(syntax);
-    return syntax;
+  explicit Measure(CLI::App& app) : Command(app, "measure", "Run a script for real, and time its step") {
+    cli.add_option("script", path_, "A Python script, hf:NAME_OR_CONFIG, timm:NAME or torchvision:NAME")->required();
+    add_device_option(cli, device_);
+    add_steps_option(cli, options_);
+    add_json_option(cli, json_);
+    add_profile_option(cli, options_);
+    add_samples_option(cli, samples_);
+    script_options_.add_to(*this);
   }
 
   void run() override {
@@ -54,6 +52,6 @@ class Measure final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> measure_command() { return std::make_unique<Measure>(); }
+std::unique_ptr<Command> measure_command(CLI::App& app) { return std::make_unique<Measure>(app); }
 
 }  // namespace steptime

@@ -13,8 +13,8 @@
 namespace steptime {
 namespace fs = std::filesystem;
 
-Option json_option(std::string& path) {
-  return {"--json", &path, "Write the report as JSON to this file; - for standard output"};
+void add_json_option(CLI::App& cli, std::string& path) {
+  cli.add_option("--json", path, "Write the report as JSON to this file; - for standard output");
 }
 
 void check_outputs(const std::vector<std::string>& outputs, std::vector<std::string> inputs, const std::string& gpus) {
@@ -41,9 +41,9 @@ void emit(const std::string& path, const std::string& document, const std::strin
   if (!path.empty() && path != "-") write_atomically(path, document);
 }
 
-void PictureOptions::add_to(Syntax& syntax) {
-  syntax.add({"--html", &html, "Write the report as one web page, with charts, to this file"});
-  syntax.add({"--timeline", &timeline, "Write the estimated step to this file, for ui.perfetto.dev"});
+void PictureOptions::add_to(CLI::App& cli) {
+  cli.add_option("--html", html, "Write the report as one web page, with charts, to this file");
+  cli.add_option("--timeline", timeline, "Write the estimated step to this file, for ui.perfetto.dev");
 }
 
 std::vector<std::string> PictureOptions::paths(const std::string& json) const {

@@ -10,7 +10,7 @@
 namespace steptime {
 
 // --json FILE, where "-" is standard output.
-[[nodiscard]] Option json_option(std::string& path);
+void add_json_option(CLI::App& cli, std::string& path);
 
 // Throws InputError, before any long work, where an output cannot be written, is named twice, or would overwrite an
 // input or a device file in `gpus`. Outputs that are empty were not asked for.
@@ -25,7 +25,7 @@ struct PictureOptions {
   std::string html;
   std::string timeline;
 
-  void add_to(Syntax& syntax);
+  void add_to(CLI::App& cli);
   // With `json`, for check_outputs(). Throws InputError.
   [[nodiscard]] std::vector<std::string> paths(const std::string& json) const;
   void write(std::string_view report_json, std::span<const PricedStep> steps) const;

@@ -19,39 +19,35 @@ using Arguments = std::vector<std::string>;
 
 class PlanCommand final : public Command {
  public:
-  Syntax syntax() override {
-    Syntax syntax{"plan", "Rank GPUs and a script's settings by throughput and cost"};
-    syntax.require(
-        {"input", &path_,
-         "A Python script, hf:NAME_OR_CONFIG, timm:NAME, torchvision:NAME, a saved trace or a profiler file"});
-    syntax.add({.names = "--gpu",
-                .target = &gpus_,
-                .help = "GPU names or device files, separated by commas (default: those with a price)",
-                .joins_repeats = true});
-    syntax.add(
-        {"--vary", &varied_, "A flag of the script and its values, as in --vary=--batch-size=8,16,32; or a switch"});
-    syntax.add({"--find-max", &request_.maximised_flag,
-                "Search for the largest value of this flag that fits, as in --find-max=--batch-size"});
-    syntax.add({"--global-batch", &request_.layouts.global_batch,
-                "With --parallel auto: the samples in a step, on all GPUs together"});
-    job_.add_to(syntax);
-    const Option::OnValue set_tokens = [this](const std::string& text) {
+  explicit PlanCommand(CLI::App& app)
+      : Command(app, "plan", "Rank GPUs and a script's settings by throughput and cost") {
+    cli.add_option("input", path_,
+                   "A Python script, hf:NAME_OR_CONFIG, timm:NAME, torchvision:NAME, a saved trace or a profiler file")
+        ->required();
+    cli.add_option("--gpu", gpus_, "GPU names or device files, separated by commas (default: those with a price)")
+        ->join(',');
+    cli.add_option("--vary", varied_,
+                   "A flag of the script and its values, as in --vary=--batch-size=8,16,32; or a switch")
+        ->allow_extra_args(false);
+    cli.add_option("--find-max", request_.maximised_flag,
+                   "Search for the largest value of this flag that fits, as in --find-max=--batch-size");
+    cli.add_option("--global-batch", request_.layouts.global_batch,
+                   "With --parallel auto: the samples in a step, on all GPUs together");
+    job_.add_to(cli);
+    const auto set_tokens = [this](const std::string& text) {
       request_.tokens_per_sample = parse_amount(text, "--tokens-per-sample");
     };
-    syntax.add({"--tokens-per-sample", set_tokens, "The sequence length, where the guess is wrong"});
-    syntax.add({"--samples-per-step", &request_.options.samples_per_step,
-                "The batch size, where it is not varied and the guess is wrong"});
-    syntax.add({.names = "--estimator",
-                .target = &request_.options.estimator,
-                .help = "How operators are priced",
-                .shows_default = true});
-    syntax.add(json_option(json_));
-    syntax.add({"--csv", &csv_, "Write a row for each combination to this file; - for standard output"});
-    syntax.add({"--html", &html_, "Write the ranking as a web page to this file"});
-    script_options_.add_to(syntax);
-    script_options_.add_tracing_to(syntax);
-    script_options_.add_links_to(syntax);
-    return syntax;
+    cli.add_option_function<std::string>("--tokens-per-sample", set_tokens,
+                                         "The sequence length, where the guess is wrong");
+    cli.add_option("--samples-per-step", request_.options.samples_per_step,
+                   "The batch size, where it is not varied and the guess is wrong");
+    cli.add_option("--estimator", request_.options.estimator, "How operators are priced")->capture_default_str();
+    add_json_option(cli, json_);
+    cli.add_option("--csv", csv_, "Write a row for each combination to this file; - for standard output");
+    cli.add_option("--html", html_, "Write the ranking as a web page to this file");
+    script_options_.add_to(*this);
+    script_options_.add_tracing_to(cli);
+    script_options_.add_links_to(cli);
   }
 
   void run() override {
@@ -162,6 +158,6 @@ class PlanCommand final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> plan_command() { return std::make_unique<PlanCommand>(); }
+std::unique_ptr<Command> plan_command(CLI::App& app) { return std::make_unique<PlanCommand>(app); }
 
 }  // namespace steptime

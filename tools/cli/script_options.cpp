@@ -15,18 +15,17 @@ namespace steptime {
 namespace {
 
 // These are handed to the script that stands behind a model's name.
-void add_model_options(Syntax& syntax, std::vector<std::string>& forwarded) {
-  const std::string group = "For hf:, timm: and torchvision: models";
+void add_model_options(CLI::App& cli, std::vector<std::string>& forwarded) {
   for (const ModelOption& option : model_options()) {
-    Option added{.names = std::string(option.names), .help = option.help(), .group = group};
-    const std::string name = option.name();
-    if (option.kind == ModelOption::Kind::flag) {
-      added.target = Option::OnFlag([&forwarded, name] { forwarded.push_back(name); });
-    } else {
-      added.target =
-          Option::OnValue([&forwarded, name](const std::string& value) { forwarded.push_back(name + '=' + value); });
-    }
-    syntax.add(std::move(added));
+    const std::string names(option.names);
+    const auto give_flag = [&forwarded, name = option.name()] { forwarded.push_back(name); };
+    const auto give_value = [&forwarded, name = option.name()](const std::string& value) {
+      forwarded.push_back(name + '=' + value);
+    };
+    CLI::Option* added = option.kind == ModelOption::Kind::flag
+                             ? cli.add_flag_callback(names, give_flag, option.help())
+                             : cli.add_option_function<std::string>(names, give_value, option.help());
+    added->group("For hf:, timm: and torchvision: models");
   }
 }
 
@@ -42,60 +41,68 @@ std::vector<int> counts_in(const std::string& list) {
 
 }  // namespace
 
-void ScriptOptions::add_to(Syntax& syntax) {
-  syntax.add({"--gpus", &gpu_counts_, "How many GPUs run the script, one process to each, as under torchrun"});
-  syntax.add({.names = "--timeout",
-              .target = &script_.timeout_seconds,
-              .help = "Stop a script that ends no step for this many seconds; 0 never does",
-              .shows_default = true});
-  syntax.add({"--watch", &script_.least_steps, "Watch at least this many steps, for what comes late or seldom"});
-  syntax.add({"--assume", &script_.assumed,
-              "FILE:LINE=NUMBER: the value read there, or a data-dependent size as a share of its input's"});
-  syntax.add({"--keep", &script_.permissions.kept, "A folder in which the script's changes last; elsewhere none do"});
-  syntax.add({"--allow-network", &script_.permissions.allows_network, "Let the script send as well as download"});
-  add_model_options(syntax, model_options_);
-  syntax.script_arguments = &script_.arguments;
+void ScriptOptions::add_to(Command& command) {
+  CLI::App& cli = command.cli;
+  cli.add_option("--gpus", gpu_counts_, "How many GPUs run the script, one process to each, as under torchrun");
+  cli.add_option("--timeout", script_.timeout_seconds,
+                 "Stop a script that ends no step for this many seconds; 0 never does")
+      ->capture_default_str();
+  cli.add_option("--watch", script_.least_steps, "Watch at least this many steps, for what comes late or seldom");
+  cli.add_option("--assume", script_.assumed,
+                 "FILE:LINE=NUMBER: the value read there, or a data-dependent size as a share of its input's")
+      ->allow_extra_args(false);
+  cli.add_option("--keep", script_.permissions.kept, "A folder in which the script's changes last; elsewhere none do")
+      ->allow_extra_args(false);
+  cli.add_flag("--allow-network", script_.permissions.allows_network, "Let the script send as well as download");
+  add_model_options(cli, model_options_);
+  command.script_arguments = &script_.arguments;
+  cli.footer(
+      "A script can also be -m MODULE, a notebook, a shell script or a launcher such as torchrun. Arguments after -- "
+      "go to it.");
 }
 
-void ScriptOptions::add_tracing_to(Syntax& syntax) {
-  const Option::OnFlag compile = [this] {
+void ScriptOptions::add_tracing_to(CLI::App& cli) {
+  const auto compile = [this] {
     if (script_.compile.empty()) script_.compile = "default";
   };
-  const Option::OnValue compile_in_mode = [this](const std::string& mode) {
+  const auto compile_in_mode = [this](const std::string& mode) {
     constexpr std::array modes{"default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"};
     if (std::ranges::count(modes, mode) == 0)
       throw InputError(fmt::format("unknown --compile-mode '{}'; use {}", mode, fmt::join(modes, ", ")));
     script_.compile = mode;
   };
-  const Option::OnValue look_ahead = [this](const std::string& text) {
+  const auto look_ahead = [this](const std::string& text) {
     const double seconds = number_in<double>(text).value_or(-1);
     if (!(seconds >= 0 && seconds < 1e9))
       throw InputError(fmt::format("--look-ahead takes a number of seconds, not '{}'", text));
     script_.look_ahead_seconds = seconds;
   };
-  syntax.add({"--look-ahead", look_ahead, "Seconds in which to look through a DataLoader for its largest batch"});
-  syntax.add({"--compile", compile, "What if the model went through torch.compile?"});
-  syntax.add({"--compile-mode", compile_in_mode, "The same in a mode, such as reduce-overhead or max-autotune"});
-  syntax.add(
-      {"--gpus-per-node", &cluster_.gpus_per_node, "How many of the GPUs are in one machine (default: up to 8)"});
+  cli.add_option_function<std::string>("--look-ahead", look_ahead,
+                                       "Seconds in which to look through a DataLoader for its largest batch");
+  cli.add_flag_callback("--compile", compile, "What if the model went through torch.compile?");
+  cli.add_option_function<std::string>("--compile-mode", compile_in_mode,
+                                       "The same in a mode, such as reduce-overhead or max-autotune");
+  cli.add_option("--gpus-per-node", cluster_.gpus_per_node,
+                 "How many of the GPUs are in one machine (default: up to 8)");
 }
 
-void ScriptOptions::add_links_to(Syntax& syntax) {
-  syntax.add({"--interconnect", &cluster_.interconnect, "nvlink or pcie, within a node (default: the GPU's usual)"});
-  syntax.add(
-      {"--network-gbps", &cluster_.network_gbps, "Gigabits a second out of one node (default: the GPU's usual)"});
-  syntax.add(
-      {"--network", &cluster_.network, "infiniband, roce, efa or slingshot, between nodes (default infiniband)"});
-  syntax.add({"--power-limit", &cluster_.power_limit_watts, "Watts that each GPU is held to, if fewer than its own"});
-  syntax.add(
-      {"--host-speed", &cluster_.host_speed, "One core's speed against a typical server's; a new desktop has about 2"});
-  const Option::OnValue read_logs = [this](const std::string& paths) {
+void ScriptOptions::add_links_to(CLI::App& cli) {
+  cli.add_option("--interconnect", cluster_.interconnect, "nvlink or pcie, within a node (default: the GPU's usual)");
+  cli.add_option("--network-gbps", cluster_.network_gbps,
+                 "Gigabits a second out of one node (default: the GPU's usual)");
+  cli.add_option("--network", cluster_.network,
+                 "infiniband, roce, efa or slingshot, between nodes (default infiniband)");
+  cli.add_option("--power-limit", cluster_.power_limit_watts, "Watts that each GPU is held to, if fewer than its own");
+  cli.add_option("--host-speed", cluster_.host_speed,
+                 "One core's speed against a typical server's; a new desktop has about 2");
+  const auto read_logs = [this](const std::string& paths) {
     for (const std::string_view path : split(paths, ',')) {
       std::ranges::move(link_timings_in(read_text(path), path), std::back_inserter(cluster_.timings));
       logs_.emplace_back(path);
     }
   };
-  syntax.add({"--nccl-log", read_logs, "What nccl-tests printed on your cluster; several files go between commas"});
+  cli.add_option_function<std::string>("--nccl-log", read_logs,
+                                       "What nccl-tests printed on your cluster; several files go between commas");
 }
 
 std::vector<std::string> ScriptOptions::inputs_with(std::vector<std::string> others) const {

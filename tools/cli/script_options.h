@@ -9,11 +9,11 @@ namespace steptime {
 class ScriptOptions {
  public:
   // --gpus, --timeout, --watch, --assume, the options of models by name, and the words after --.
-  void add_to(Syntax& syntax);
+  void add_to(Command& command);
   // --look-ahead, --compile, --compile-mode and --gpus-per-node, for commands that trace on the virtual GPU.
-  void add_tracing_to(Syntax& syntax);
+  void add_tracing_to(CLI::App& cli);
   // The links, the power limit and the host's speed, for commands that price.
-  void add_links_to(Syntax& syntax);
+  void add_links_to(CLI::App& cli);
 
   // These throw InputError where the options are wrong, or are not for this input.
   [[nodiscard]] Script script_at(const std::string& path) const;

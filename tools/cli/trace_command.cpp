@@ -11,15 +11,14 @@ namespace {
 
 class SaveTrace final : public Command {
  public:
-  Syntax syntax() override {
-    Syntax syntax{"trace", "Save a script's trace, to estimate it later without torch"};
-    syntax.require({"script", &path_, "A Python script, hf:NAME_OR_CONFIG, timm:NAME or torchvision:NAME"});
-    syntax.add({.names = "--gpu", .target = &gpu_, .help = "The GPU that the script sees"});
-    syntax.add({"--device", &device_, "cpu: run the script on the CPU, and record the CPU's own operators"});
-    syntax.require({"-o,--output", &output_, "The trace file; - for standard output"});
-    script_options_.add_to(syntax);
-    script_options_.add_tracing_to(syntax);
-    return syntax;
+  explicit SaveTrace(CLI::App& app)
+      : Command(app, "trace", "Save a script's trace, to estimate it later without torch") {
+    cli.add_option("script", path_, "A Python script, hf:NAME_OR_CONFIG, timm:NAME or torchvision:NAME")->required();
+    cli.add_option("--gpu", gpu_, "The GPU that the script sees");
+    cli.add_option("--device", device_, "cpu: run the script on the CPU, and record the CPU's own operators");
+    cli.add_option("-o,--output", output_, "The trace file; - for standard output")->required();
+    script_options_.add_to(*this);
+    script_options_.add_tracing_to(cli);
   }
 
   void run() override {
@@ -49,6 +48,6 @@ class SaveTrace final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> trace_command() { return std::make_unique<SaveTrace>(); }
+std::unique_ptr<Command> trace_command(CLI::App& app) { return std::make_unique<SaveTrace>(app); }
 
 }  // namespace steptime
