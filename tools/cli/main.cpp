@@ -61,7 +61,7 @@ int run(std::vector<std::string> words) {
     return bad_input;
   }
   if (command->script_arguments != nullptr) {
-    *command->script_arguments = script_arguments;
+    *command->script_arguments = std::move(script_arguments);
   } else if (!script_arguments.empty()) {
     throw InputError("this command runs no script, and so takes no arguments after --");
   }

@@ -20,7 +20,7 @@ void add_model_options(CLI::App& cli, std::vector<std::string>& forwarded) {
     const std::string names(option.names);
     const auto give_flag = [&forwarded, name = option.name()] { forwarded.push_back(name); };
     const auto give_value = [&forwarded, name = option.name()](const std::string& value) {
-      forwarded.push_back(name + '=' + value);
+      forwarded.push_back(fmt::format("{}={}", name, value));
     };
     CLI::Option* added = option.kind == ModelOption::Kind::flag
                              ? cli.add_flag_callback(names, give_flag, option.help())
