@@ -33,11 +33,17 @@ def keep_downloads(patches: Patches) -> None:
         for name in "download_url_to_file", "_get_cache_or_reload":  # weights, and repositories
             patches.wrap_everywhere(hub, name, into_torch_folder)
 
-    def wrap_in_hub(module: str, name: str) -> None:
-        when_imported(
-            patches, f"huggingface_hub.{module}", lambda found: patches.wrap_everywhere(found, name, into_hub_cache)
-        )
+    def note_revision(write: Callable[..., None], storage_folder: str, *args: Any, **kwargs: Any) -> None:
+        """Without the Hub's record of what "main" was, its files cannot be found again offline."""
+        _download_into(storage_folder, write, storage_folder, *args, **kwargs)
 
-    wrap_in_hub("file_download", "_hf_hub_download_to_cache_dir")
-    wrap_in_hub("_snapshot_download", "snapshot_download")  # for its record of the revision
+    def patch_file_download(module: ModuleType) -> None:
+        patches.wrap(module, "_hf_hub_download_to_cache_dir", into_hub_cache)
+        patches.wrap_everywhere(module, "_cache_commit_hash_for_specific_revision", note_revision)
+
+    def patch_snapshot_download(module: ModuleType) -> None:
+        patches.wrap_everywhere(module, "snapshot_download", into_hub_cache)
+
+    when_imported(patches, "huggingface_hub.file_download", patch_file_download)
+    when_imported(patches, "huggingface_hub._snapshot_download", patch_snapshot_download)
     when_imported(patches, "torch.hub", patch_torch_hub)

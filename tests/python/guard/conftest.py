@@ -38,10 +38,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(404 if body is None else 200)
         self.send_header("Content-Length", str(len(body or b"")))
         if body is None:
-            self.send_header("X-Error-Code", "RepoNotFound")
+            self.send_header("X-Error-Code", self.server.missing)
         else:  # as the Hub describes a file
             self.send_header("ETag", f'"{len(body):040x}"')
-            self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("X-Repo-Commit", "c" * 40)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body or b"")
@@ -56,7 +56,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch, tmp_path):
     """It serves `files`, and lists in `seen` every request that reached it. Every library's endpoint points to it."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        running.seen, running.files = [], {"/data": b"real"}
+        running.seen, running.files, running.missing = [], {"/data": b"real"}, "RepoNotFound"
         running.url = f"http://127.0.0.1:{running.server_port}"
         for name in "MOCK", "HF_ENDPOINT", "AWS_ENDPOINT_URL", "WANDB_BASE_URL", "MLFLOW_TRACKING_URI":
             monkeypatch.setenv(name, running.url)

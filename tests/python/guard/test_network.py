@@ -208,6 +208,19 @@ def test_finished_downloads_last_and_nothing_else_in_their_folder(server, unchan
     assert (snapshot / "a.json").read_text() == "{}"
 
 
+def test_a_revision_is_found_again_though_its_first_file_was_missing(server, tmp_path):
+    """transformers looks for optional files first, and then asks for the rest by the commit that it learnt."""
+    server.files[f"/me/model/resolve/{'c' * 40}/a.json"] = b"{}"
+    server.missing = "EntryNotFound"
+    python(f"""
+        import contextlib, huggingface_hub.errors, huggingface_hub as hub
+        with contextlib.suppress(hub.errors.EntryNotFoundError):
+            hub.hf_hub_download("me/model", "optional.json")
+        hub.hf_hub_download("me/model", "a.json", revision="{'c' * 40}")
+    """)
+    assert (tmp_path / "hf/hub/models--me--model/refs/main").read_text() == "c" * 40
+
+
 def test_torchs_downloads_last_even_if_the_script_is_killed(server, unchanged, tmp_path):
     code = """
         import os, torch
