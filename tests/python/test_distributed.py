@@ -26,6 +26,10 @@ DDP_SCRIPT = """
     dist.init_process_group("nccl")
     rank = int(os.environ["LOCAL_RANK"])
     torch.cuda.set_device(rank)
+    if rank == 0:
+        open(__file__ + ".prepared", "x").close()
+    dist.barrier()
+    assert os.path.exists(__file__ + ".prepared")  # the ranks share one overlay
     model = nn.parallel.DistributedDataParallel(nn.Linear(256, 256).to(rank), device_ids=[rank])
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     try:

@@ -98,10 +98,8 @@ def test_trainer_with_accumulation_leaves_its_checkpoints_unwritten(script, llam
         result["matmul_flops"] == pytest.approx(3 * 3 * llama_flops(4, 64), rel=1e-3)
         and result["samples_per_step"] == 12
     )
-    assert "checkpoint-" in messages(result, "files")
-    assert not [
-        file for file in (tmp_path / "out").rglob("*") if file.suffix in (".safetensors", ".pt", ".pth", ".bin")
-    ]
+    assert f"discarded: {tmp_path}/out. " in messages(result, "files")
+    assert not (tmp_path / "out").exists()
 
 
 def test_accelerate(script):

@@ -124,6 +124,6 @@ def test_a_70b_model_built_on_the_cpu_needs_little_host_memory(script, tmp_path)
         while True:
             model(ids, labels=ids).loss.backward(); optimizer.step(); optimizer.zero_grad()
     """)
-    result = estimate_file(path, cwd=tmp_path)
+    result = estimate_file(path, "--keep", ".", cwd=tmp_path)
     assert result["memory"]["peak_allocated_bytes"] == pytest.approx(2 * 2 * 70.55e9, rel=0.01)
     assert int((tmp_path / "peak").read_text()) * 1024 < 2e9 and "read as zeros" in messages(result, "host")

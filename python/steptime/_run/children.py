@@ -35,7 +35,7 @@ def _open_run(run_folder: Path) -> "ScriptRun | None":
     from .._native.core import Ending, InputError
     from .._native.process import RunProcess
     from .._native.request import Request
-    from .script_run import new_run
+    from .kinds import new_run
 
     try:
         import torch  # noqa: F401

@@ -10,7 +10,7 @@ from .._native import core
 from .._native.core import Ending
 from .._native.process import RunProcess
 from .._native.request import Request
-from .script_run import timeout_message, wait_for_a_hang
+from .hangs import timeout_message, wait_for_a_hang
 
 
 def _command_of(argv: list[str]) -> list[str]:

@@ -9,9 +9,9 @@ from .._native import guard
 from .._native.core import Ending, InputError
 from .._native.process import RunProcess
 from .._native.request import Request
+from .kinds import new_run
 from .programs import is_python
 from .script_errors import is_out_of_host_memory
-from .script_run import new_run
 
 
 def _offer_own_programs() -> None:

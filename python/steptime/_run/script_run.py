@@ -7,7 +7,6 @@ import faulthandler
 import os
 import sys
 import threading
-import time
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -18,13 +17,13 @@ from .._native.core import Ending, InputError
 from .._native.process import RunProcess
 from .._native.request import Request
 from .._patching.patches import Patches
+from .hangs import timeout_message, wait_for_a_hang
 from .script_errors import is_failure, is_out_of_host_memory, print_traceback, summary_of
 
 if TYPE_CHECKING:
     from .._native.tracer import Directive
     from .._watch.hooks import StepHooks
 
-GRACE_SECONDS = 10
 # A child that runs a model but does not train on the GPU may be preparing the trainer's data. It gets this many more
 # passes in which to finish.
 MOST_PASSES_OF_A_HELPER = 256
@@ -54,34 +53,6 @@ def _expect_steps_of(codes: Sequence[types.CodeType]) -> None:
         tracer.expect(tracer.StepRule.BACKWARD)
     if names & {"CUDAGraph", "make_graphed_callables"}:
         tracer.expect_capture()
-
-
-def wait_for_a_hang(timeout: float, progress: Callable[[], int]) -> None:
-    """The one clock of a run. It returns once the count of progress has stood still for that many seconds."""
-    pause = min(timeout / 8, 60)
-    count, last_progress = progress(), time.monotonic()
-    while time.monotonic() - last_progress < timeout:
-        # Native code that holds Python's lock keeps this thread from waking; that timer needs no lock.
-        faulthandler.dump_traceback_later(pause + timeout + GRACE_SECONDS, exit=True)
-        time.sleep(pause)
-        if (latest := progress()) != count:
-            count, last_progress = latest, time.monotonic()
-    faulthandler.cancel_dump_traceback_later()
-
-
-def timeout_message(request: Request) -> str:
-    return f"{request.argv[0]} reached no step in {request.timeout:g} s, and was stopped; --timeout changes the limit"
-
-
-def new_run(request: Request, process: RunProcess) -> "ScriptRun":
-    if request.job is None:
-        from .virtual_run import VirtualRun
-
-        return VirtualRun(request, process)
-    from .._real.ranks import FollowingRun
-    from .._real.session import RealRun
-
-    return FollowingRun(request, process) if request.job.follows else RealRun(request, request.job, process)
 
 
 class ScriptRun(abc.ABC):
@@ -180,7 +151,7 @@ class ScriptRun(abc.ABC):
         if not self._process.try_to_speak_for_run():
             return False
         this_process.claim()
-        self._start_clock()
+        self._start_clock(in_fork=True)
 
         def finish_and_exit(leave: Callable[[int], NoReturn], status: int) -> NoReturn:
             self.finish_child(SystemExit(status))
@@ -236,10 +207,10 @@ class ScriptRun(abc.ABC):
             self._process.note_progress()
         return heartbeats if self._process.speaks_for_run else self._process.progress_of_all()
 
-    def _start_clock(self) -> None:
+    def _start_clock(self, in_fork: bool = False) -> None:
         def end_a_hang() -> None:
             while True:
-                wait_for_a_hang(self._request.timeout, self._progress)
+                wait_for_a_hang(self._request.timeout, self._progress, in_fork)
                 if self._process.is_root or self._process.speaks_for_run:
                     self._on_timeout()
 

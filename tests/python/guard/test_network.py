@@ -216,7 +216,7 @@ def test_a_revision_is_found_again_though_its_first_file_was_missing(server, tmp
         import contextlib, huggingface_hub.errors, huggingface_hub as hub
         with contextlib.suppress(hub.errors.EntryNotFoundError):
             hub.hf_hub_download("me/model", "optional.json")
-        hub.hf_hub_download("me/model", "a.json", revision="{'c' * 40}")
+        hub.hf_hub_download("me/model", "a.json", revision="{"c" * 40}")
     """)
     assert (tmp_path / "hf/hub/models--me--model/refs/main").read_text() == "c" * 40
 
