@@ -1,4 +1,12 @@
 // The table of work rules, and the pieces that rules are built from.
+//
+// The rules leave out:
+// - Winograd and FFT convolutions, unused rows of a grouped product, and awkward FFT lengths;
+// - in attention, the arithmetic of softmax and dropout, and building the causal mask;
+// - in RNNs, persistent kernels, dropout and the overlap of layers;
+// - cuDNN's single-read norms for small inputs, partial sums of norms' gradients, and merge or segmented sorts;
+// - contention of atomics, and repeated indices;
+// - the 7 times larger foreach launches of recent CUDA 13 builds.
 #pragma once
 
 #include <string_view>

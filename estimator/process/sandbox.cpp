@@ -90,17 +90,20 @@ guard::Store Sandbox::make_store(const Permissions& permissions, bool has_real_r
                            .cache = fs::weakly_canonical(cache, error),
                            .allows_network = permissions.allows_network,
                            .has_real_ranks = has_real_ranks};
-  std::vector<std::string> hidden{scratch_.path()};
+  std::vector<std::string> new_folders;
   for (const std::string& folder : permissions.kept) {
     // Landlock needs the folder now, but the script may insist on making it.
     const bool is_new = fs::create_directories(folder, error);
     if (error) throw InputError(fmt::format("cannot keep '{}', which is to be a folder: {}", folder, error.message()));
     settings.kept.push_back(fs::canonical(folder));
-    if (is_new) hidden.push_back(settings.kept.back());
+    if (is_new) new_folders.push_back(settings.kept.back());
   }
   try {
     guard::Store store(scratch_.path(), &settings);
-    for (const std::string& folder : hidden) hide(store, folder);
+    hide(store, scratch_.path());
+    for (const std::string& folder : new_folders) {
+      if (!store.lets_through(folder)) hide(store, folder);  // within another kept folder, all is real
+    }
     return store;
   } catch (const std::system_error& failure) {
     if (failure.code().value() == ENOSPC || failure.code().value() == EDQUOT) throw full_disk_at(scratch_.path());

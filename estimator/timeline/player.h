@@ -1,4 +1,5 @@
-// One process on the timeline: its host launches kernels onto streams, and waits for them.
+// One process on the timeline: its host launches kernels onto streams, and waits for them. Advice plays
+// traces that lack operators, so the timeline reads Trace::operators only to match ranks and on a TPU.
 #pragma once
 
 #include "estimator/timeline/gpu_queue.h"

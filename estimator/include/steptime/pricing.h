@@ -1,4 +1,5 @@
 // What an estimator says of a trace on one device, before the timeline makes a step of it.
+// Advice prices only the operators that it rewrites, so price() must work on a trace with no steps.
 #pragma once
 
 #include <array>

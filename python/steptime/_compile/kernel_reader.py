@@ -2,6 +2,8 @@
 
 That source is straight-line code over a few axes. `xindex` runs over an axis, and `x0 = xindex % 64` and the like
 split it into the coordinates from which addresses are made.
+
+This is Python, unlike the rest of the pricing, because it needs Python's parser.
 """
 
 import ast

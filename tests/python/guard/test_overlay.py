@@ -60,6 +60,11 @@ def test_only_the_kept_folder_keeps_changes(work):
     assert snapshot("run") == before
 
 
+def test_kept_folders_may_be_nested(work):
+    shell("mkdir -p out/logs; echo 1 > out/logs/a", options=["--keep", "out", "--keep", "out/logs"])
+    assert Path("out/logs/a").read_text() == "1\n"
+
+
 def test_a_file_cannot_be_kept(work):
     done = run_guarded("/bin/true", options=["--keep", "notes.txt"])
     assert done.returncode == 2 and "cannot keep 'notes.txt'" in done.stderr
