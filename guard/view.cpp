@@ -18,13 +18,12 @@ constexpr const char* real_folder_link = "/\x01real";
 constexpr const char* gone_folder = "/\x01gone";
 constexpr int most_links = 40;  // as in Linux
 
-// Whether the kernel reaches the path, or finds it missing, without meeting a symbolic link.
-bool has_no_links(int base, const char* path) {
+// It fails, with ELOOP, where the path has a symbolic link.
+Descriptor open_without_links(int base, const char* path) {
   constexpr long openat2 = 437;  // Linux 5.6, on every architecture
   constexpr std::uint64_t resolve_no_symlinks = 4;
   const std::array<std::uint64_t, 3> how{O_PATH | O_CLOEXEC, 0, resolve_no_symlinks};
-  const Descriptor found(static_cast<int>(::syscall(openat2, base, path, how.data(), sizeof(how))));
-  return found || errno == ENOENT;
+  return Descriptor(static_cast<int>(::syscall(openat2, base, path, how.data(), sizeof(how))));
 }
 
 // The first part comes last.
@@ -54,13 +53,27 @@ void View::note_change(const std::string& name) const {
   store_.shared().names.add(std::hash<std::string_view>()(last_part_of(name)));
 }
 
-bool View::is_untouched(int base, const char* path) const {
+bool View::is_known_to_have_no_links(std::string_view folder) const {
+  const std::size_t hash = std::hash<std::string_view>()(folder);
+  std::atomic<std::size_t>& known = plain_folders_[hash % plain_folders_.size()];
+  if (known == hash) return true;
+  // Where the script really changes things, a folder may yet become a link.
+  const std::string path(folder);
+  if (store_.lets_through(path) || !open_without_links(AT_FDCWD, path.c_str())) return false;
+  known = hash;
+  return true;
+}
+
+bool View::is_untouched(int base, const char* path, bool follows) const {
   const auto has_changed_part = [&](std::string_view text) {
     return std::ranges::any_of(split(text, '/'), [&](std::string_view part) { return may_have_changed(part); });
   };
   if (store_.shared().has_copied_hard_link || has_changed_part(path)) return false;
   if (path[0] != '/' && has_changed_part(name_of(path_of(base)))) return false;
-  return has_no_links(base, path);
+  const std::string_view text = path;
+  const bool only_folder_matters = !follows && path[0] == '/' && !text.ends_with('/');
+  if (only_folder_matters && is_known_to_have_no_links(text.substr(0, text.rfind('/') + 1))) return true;
+  return open_without_links(base, path) || errno == ENOENT;
 }
 
 std::string View::name_of(std::string path) const {

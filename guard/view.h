@@ -30,7 +30,7 @@ class View {
 
   // A quick test that the kernel, given this path, finds what the script should. `base` is a folder's descriptor or
   // AT_FDCWD. False means only that find() must say.
-  [[nodiscard]] bool is_untouched(int base, const char* path) const;
+  [[nodiscard]] bool is_untouched(int base, const char* path, bool follows) const;
 
   // Walks a path as the kernel would. The last part may be missing.
   [[nodiscard]] Place find(int base, const std::string& path, bool follows) const;
@@ -66,9 +66,12 @@ class View {
   [[nodiscard]] Place start_of(std::string& path) const;
   [[nodiscard]] Place filled(Place place, const std::string& content) const;
   [[nodiscard]] bool may_have_changed(std::string_view part) const;
+  [[nodiscard]] bool is_known_to_have_no_links(std::string_view folder) const;
   void make_way_to(const std::string& folder_name) const;
 
   const Store& store_;
+  // The hashes of real folders whose paths have no links. Importing torch looks into the same few 60,000 times.
+  mutable std::array<std::atomic<std::size_t>, 4096> plain_folders_{};
 };
 
 }  // namespace steptime::guard

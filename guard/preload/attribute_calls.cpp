@@ -41,9 +41,14 @@ int set_times(int base, const char* path, const timeval* times, int flags);
 
 // glibc has fstatat only from 2.33 on.
 INTERPOSE(int, fstatat, (int base, const char* path, Status* status, int flags)) {
-  const int result = look(base, path, follows_by(flags), [&](const char* file) {
-    return static_cast<int>(real_syscall(SYS_newfstatat, base, file, status, flags));
-  });
+  const auto status_by = [&](int how) {
+    return look(base, path, follows_by(how), [&](const char* file) {
+      return static_cast<int>(real_syscall(SYS_newfstatat, base, file, status, how));
+    });
+  };
+  // Most entries are not links, and it is quicker to look without following.
+  int result = status_by(flags | AT_SYMLINK_NOFOLLOW);
+  if (result == 0 && S_ISLNK(status->st_mode) && follows_by(flags)) result = status_by(flags);
   if (const auto changed = result == 0 ? new_attributes_of(status->st_dev, status->st_ino) : std::nullopt) {
     status->st_mode = (status->st_mode & S_IFMT) | (changed->st_mode & ALLPERMS);
     status->st_atim = changed->st_atim;
@@ -90,7 +95,7 @@ INTERPOSE(int, faccessat, (int base, const char* path, int right, int flags)) {
   if (!is_given(path)) return real(path);
   return either([&] { return real(path); },
                 [&](const Guard& guard) {
-                  if (guard.view.is_untouched(base, path)) return real(path);
+                  if (guard.view.is_untouched(base, path, follows_by(flags))) return real(path);
                   const Place place = guard.view.find(base, path, follows_by(flags));
                   if (!place.exists()) fail(ENOENT);
                   if (std::string_view(path).ends_with('/') && !place.is_folder()) fail(ENOTDIR);

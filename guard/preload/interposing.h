@@ -87,7 +87,7 @@ auto look(int base, const char* path, bool follows, const Call& call) {
   if (!is_given(path)) return call(path);
   return either([&] { return call(path); },
                 [&](const Guard& guard) {
-                  if (guard.view.is_untouched(base, path)) return call(path);
+                  if (guard.view.is_untouched(base, path, follows)) return call(path);
                   const bool must_be_folder = std::string_view(path).ends_with('/');
                   const Place place = guard.view.find(base, path, follows || must_be_folder);
                   if (must_be_folder && place.exists() && !place.is_folder()) fail(ENOTDIR);

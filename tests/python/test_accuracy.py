@@ -1,7 +1,6 @@
 """The shipped coefficients against a fixed sample of public steps, and the fit's own arithmetic."""
 
 import json
-import subprocess
 import sys
 import types
 
@@ -51,9 +50,6 @@ def test_a_fixed_sample_of_public_steps_gets_no_worse(reference, tmp_path):
 
 @pytest.fixture(scope="module")
 def shipped():
-    subprocess.run(
-        ["cmake", "--build", ROOT / "build", "--target", "steptime_fitting"], check=True, capture_output=True
-    )
     return json.loads((ROOT / "data" / "coefficients.json").read_text())["weights"]
 
 
