@@ -28,10 +28,9 @@ Descriptor open_without_links(int base, const char* path) {
 
 // The first part comes last.
 void push_parts(std::vector<std::string>& parts, const std::string& path) {
-  const std::vector<std::string_view> more = split(path, '/');
-  for (auto part = more.rbegin(); part != more.rend(); ++part) {
-    if (!part->empty()) parts.emplace_back(*part);
-  }
+  std::vector<std::string_view> more = split(path, '/');
+  std::erase(more, "");
+  parts.insert(parts.end(), more.rbegin(), more.rend());
 }
 
 // Such a link leads to the open file itself, whatever its text says.

@@ -111,9 +111,11 @@ DECLARE(int, statx, (int base, const char* path, int flags, unsigned mask, struc
 DECLARE(FILE*, fdopen, (int file, const char* mode));
 DECLARE(long, syscall, (long number, long a, long b, long c, long d, long e, long f));
 
+// For the functions that older versions of glibc lack. Each argument is a number or a pointer.
 template <class... Arguments>
 long real_syscall(long number, Arguments... arguments) {
-  return reinterpret_cast<long (*)(long, ...)>(reinterpret_cast<void*>(REAL(syscall)))(number, arguments...);
+  const std::array<long, 6> words{(long)arguments...};
+  return REAL(syscall)(number, words[0], words[1], words[2], words[3], words[4], words[5]);
 }
 
 }  // namespace steptime::guard

@@ -54,7 +54,10 @@ class Address {
   }
 
   [[nodiscard]] std::string text() const {
-    if (is_unix()) return is_file() ? unix_name().c_str() : '@' + std::string(unix_name().c_str() + 1);
+    if (is_unix()) {
+      const std::string name = is_file() ? unix_name() : '@' + unix_name().substr(1);
+      return name.substr(0, name.find('\0'));
+    }
     std::array<char, NI_MAXHOST> host{};
     ::getnameinfo(get(), size_, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
     return std::string(host.data()) + ':' + std::to_string(port());

@@ -45,7 +45,7 @@ bool steptime_guard_is_own_port(int port) noexcept {
 
 int steptime_guard_join(const char* root) noexcept {
   try {
-    auto* const guard = new Guard(root);
+    auto* const guard = std::make_unique<Guard>(root).release();
     divert_imports();
     current_guard = guard;
     return 0;
@@ -70,7 +70,9 @@ int steptime_guard_note_request(const char* what) noexcept {
   return with_guard([&](const Guard& guard) { guard.store.note(HeldBack::request, what); });
 }
 
-void* steptime_guard_begin_download() noexcept { return std::exchange(names_written, new std::vector<std::string>()); }
+void* steptime_guard_begin_download() noexcept {
+  return std::exchange(names_written, std::make_unique<std::vector<std::string>>().release());
+}
 
 int steptime_guard_end_download(void* outer, const char* folder) noexcept {
   const std::unique_ptr<std::vector<std::string>> written(

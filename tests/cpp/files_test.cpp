@@ -45,6 +45,7 @@ TEST(TraceFile, FaultsAreNamed) {
       {good.substr(0, good.size() / 2), "truncated"},
       {"{\n\"format\" 1}", "not valid JSON at line 2"},
       {std::string(1000, '['), "limit of 64 levels"},
+      // NOLINTNEXTLINE(bugprone-string-constructor): it is meant to be huge
       {"[" + std::string(10'000'000, ','), "limit of 10000000 values"},
       {"[1]", "not a steptime-trace file"},
       {R"({"traceEvents": []})", "profiler file"},
