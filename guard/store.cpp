@@ -55,13 +55,14 @@ Store::Store(std::string root, const Settings* settings)
 }
 
 void Store::clear() const {
+  remove_segments(root_);
   // The two folders themselves stay, since Landlock knows them by their inodes.
   for (const std::string& folder : {in_overlay(""), run_folder()}) {
     for (const std::string& name : names_in(folder)) {
       if (name != "shared") remove_tree(joined(folder, name));
     }
   }
-  for (const char* folder : {"inodes", "drafts"}) checked(::mkdir(in_overlay(folder).c_str(), S_IRWXU));
+  for (const char* folder : {"inodes", "drafts", "segments"}) checked(::mkdir(in_overlay(folder).c_str(), S_IRWXU));
   std::memset(static_cast<void*>(shared_), 0, sizeof(Shared));
   pthread_mutexattr_t attributes;
   ::pthread_mutexattr_init(&attributes);
@@ -93,6 +94,12 @@ std::vector<std::string> Store::noted(HeldBack kind) const {
     if (record.starts_with(static_cast<char>(kind)) && seen.insert(record).second) found.push_back(record.substr(1));
   }
   return found;
+}
+
+void remove_segments(const std::string& store_root) {
+  const std::string marks = store_root + "/overlay/segments";
+  if (!status_of(marks)) return;
+  for (const std::string& name : names_in(marks)) ::unlink(joined(segments_folder, name).c_str());
 }
 
 ChangeLock::ChangeLock(const Store& store) : mutex_(&store.shared().changing) {

@@ -5,6 +5,7 @@
 //   overlay/tree       the script's entries, each under the path by which the script knows it
 //   overlay/inodes     copies of the real files that it wrote to, and its modes and times for other real entries
 //   overlay/drafts     entries that are not whole yet
+//   overlay/segments   a link to each segment of shared memory that the tree has made
 //   overlay/*          journals: of folders that moved, of finished downloads, and of what was held back
 //   run                steptime's own files about the run, which the guard lets through
 #pragma once
@@ -21,6 +22,8 @@ namespace steptime::guard {
 
 // The environment variable that names the scratch folder to each descendant.
 constexpr const char* store_variable = "STEPTIME_GUARD";
+
+constexpr const char* segments_folder = "/dev/shm";
 
 struct Settings {
   std::string library;            // what each program preloads
@@ -71,6 +74,7 @@ class Store {
   [[nodiscard]] const std::string& tree() const { return tree_; }
   [[nodiscard]] std::string in_overlay(const std::string& name) const { return root_ + "/overlay/" + name; }
   [[nodiscard]] std::string run_folder() const { return root_ + "/run"; }
+  [[nodiscard]] std::string mark_of_segment(const std::string& name) const { return in_overlay("segments/" + name); }
   [[nodiscard]] std::string new_draft() const;
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] Shared& shared() const { return *shared_; }
@@ -92,6 +96,9 @@ class Store {
   Settings settings_;
   Shared* shared_;  // never unmapped, as other threads may still be in a call when the guard ends
 };
+
+// Removes the shared memory that a store's processes have left. A folder that holds no store is left alone.
+void remove_segments(const std::string& store_root);
 
 // One change at a time, in all the processes. Reading takes no lock: each change keeps the view whole at every step.
 class ChangeLock {

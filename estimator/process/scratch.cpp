@@ -41,6 +41,7 @@ fs::path new_scratch_folder(const std::string& shared_name) {
 void remove_if_unused(const fs::path& folder, const Descriptor& lock) {
   if (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return;
   guard::keep_downloads(folder);
+  guard::remove_segments(folder);
   guard::remove_tree(folder);
 }
 

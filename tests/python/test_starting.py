@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from support import command
+from support import command, messages
 
 STEP = """
 import sys, torch
@@ -73,6 +73,7 @@ while True:
         ("torchrun -- --standalone t.py 3", 1),
         ("torchrun --gpus 2 -- --nproc-per-node 8 t.py 3", 2),
         ("accelerate -- launch --num_processes 4 t.py 3", 4),
+        ("-m accelerate.commands.launch -- --num_processes 2 t.py 3", 2),
         ("deepspeed -- --num_gpus 2 t.py 3", 2),
         ("run.sh -- 3", 3),
     ],
@@ -102,7 +103,9 @@ def test_the_first_process_that_trains_is_traced_or_else_one_that_ran_a_model(tm
     (tmp_path / "prepare.py").write_text(INFERENCE)
     (tmp_path / "train.py").write_text(STEP)
     (tmp_path / "run.sh").write_text(f"set -e; python prepare.py; {then}")
-    assert answer("estimate", "run.sh", cwd=tmp_path)["results"][0]["samples_per_step"] == samples
+    (result,) = answer("estimate", "run.sh", cwd=tmp_path)["results"]
+    assert result["samples_per_step"] == samples
+    assert f"for {'train' if samples == 5 else 'prepare'}.py alone" in messages(result, "script")
 
 
 @pytest.mark.parametrize("way", ["fork", "spawn"])

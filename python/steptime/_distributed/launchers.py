@@ -65,19 +65,23 @@ def _patch_torchrun(patches: Patches, world: World | None, launcher: ModuleType)
     patches.set(launcher, "launch_agent", launch_rank_0)
 
 
-def _patch_accelerate(patches: Patches, command: ModuleType) -> None:
-    """Without a config file it starts several processes only where it sees several GPUs."""
+def _patch_accelerate(patches: Patches, launching: ModuleType) -> None:
+    """Without a config file it starts several processes only where it sees several GPUs, and else starts one."""
 
-    def validate(original: Callable[..., Any], *args: Any) -> Any:
-        options, config, *rest = original(*args)
-        if config is None and options.num_processes > 1 and not (options.cpu or options.tpu):
-            options.multi_gpu = True
-        return options, config, *rest
+    def prepare(original: Callable[..., Any], options: Any) -> tuple[list[str], dict[str, str]]:
+        from accelerate.commands.config import default_config_file
 
-    patches.wrap(command, "_validate_launch_command", validate)
+        command, environment = original(options)
+        has_config = options.config_file is not None or os.path.isfile(default_config_file)
+        if not has_config and not options.cpu and options.num_processes > 1:
+            per_node = max(options.num_processes // options.num_machines, 1)
+            environment |= torchrun_variables(World(options.num_processes, per_node))
+        return command, environment
+
+    patches.wrap_everywhere(launching, "prepare_simple_launcher_cmd_env", prepare)
 
 
 def follow_launchers(patches: Patches, world: World | None) -> None:
     """`world` is the one that the user asked for, which overrides the launcher's."""
     when_imported(patches, "torch.distributed.launcher.api", functools.partial(_patch_torchrun, patches, world))
-    when_imported(patches, "accelerate.commands.launch", functools.partial(_patch_accelerate, patches))
+    when_imported(patches, "accelerate.utils.launch", functools.partial(_patch_accelerate, patches))

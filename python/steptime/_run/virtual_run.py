@@ -118,4 +118,7 @@ class VirtualRun(ScriptRun):
         self._ranks.leave(script_ended=True)
         if not self._ranks.wait_for_others(timeout := self._request.timeout):
             self._end(Ending.SCRIPT_ERROR, f"another rank reached no step in {timeout:g} s; --timeout changes that")
+        if self._script != self._request.argv[0]:  # it is a child
+            message = f"The figures are for {self._script} alone. The run's later stages may need more."
+            tracer.assume("script", message)
         return Trace(self._session.finish(command_line(self._request.argv))).to_json()

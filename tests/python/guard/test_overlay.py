@@ -195,6 +195,23 @@ def test_a_full_scratch_disk_is_named(unchanged, tmp_path):
     assert done.returncode == 2 and "the scratch disk is full" in done.stderr and "TMPDIR" in done.stderr
 
 
+def test_shared_memory_is_neither_changed_nor_left():
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", buffering=0) as real:
+        real.write(b"real")
+        code = f"""
+            import os
+            from _posixshmem import shm_open, shm_unlink
+            name = "/{Path(real.name).name}"
+            os.write(shm_open(name, os.O_RDWR), b"R")
+            os.write(shm_open(name + "-new", os.O_RDWR | os.O_CREAT), b"new")
+            print([os.read(shm_open(each, os.O_RDONLY), 9) for each in (name, name + "-new")])
+            shm_unlink(name)
+        """
+        assert python(code) == "[b'Real', b'new']\n"
+        assert Path(real.name).read_bytes() == b"real"
+        assert not os.path.exists(real.name + "-new")
+
+
 def test_signals_stay_within_the_tree():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as real_run:
         assert shell(f"kill -9 {real_run.pid}; sleep 99 & kill -9 $!; wait $! 2>/dev/null || echo $?") == "137\n"
